@@ -1,0 +1,103 @@
+"""Functions, control flow and run-time checks, which the tensor and flow stages share.
+
+A symbol is known from the function's arguments, or from the op that lists it in `defines`
+onwards. Ops that mention a symbol depend on its definition, though no operand says so, and ops
+may rely on any check that comes before them. So a pass may move an op later, but not earlier
+past a check or a definition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree_py.element_types import BOOL, I64
+from iree_py.ir.core import Op, Region, Value
+from iree_py.ir.dialects import general_op, require
+from iree_py.ir.dims import Dim, symbol_name
+from iree_py.ir.types import TensorType
+
+PREDICATE = TensorType((), BOOL)
+
+
+@general_op("func.func", has_effects=True, regions=1)
+def function(
+    op: Op, *, sym_name: str, input_names: tuple[str, ...], output_names: tuple[str, ...]
+) -> None:
+    """A function. Each symbol in its arguments' types is the whole of at least one dim."""
+    body = op.regions[0]
+    require(len(input_names) == len(body.arguments), "every argument needs a name", input_names)
+    returned = _terminator(body, "func.return")
+    require(len(output_names) == len(returned), "every result needs a name", output_names)
+
+
+@general_op("func.return", is_terminator=True)
+def function_return(op: Op) -> None:
+    """Ends a function with its outputs."""
+
+
+@general_op("control.yield", is_terminator=True)
+def region_yield(op: Op) -> None:
+    """Ends a branch or a loop body with its values."""
+
+
+@general_op("control.if", regions=2)
+def conditional(op: Op, *, defines: tuple[str, ...] = ()) -> None:
+    """Runs its first region if the operand is true, else its second.
+
+    A result dim that is a symbol in `defines` takes the size of what the branch yields.
+    """
+    _require_predicate(op.operands)
+    for region in op.regions:
+        _require_fit(_terminator(region, "control.yield"), op.results, defines)
+
+
+@general_op("control.while", regions=1)
+def loop(op: Op, *, defines: tuple[str, ...] = ()) -> None:
+    """Takes (go, *state), and while `go` holds, maps the state to a new (go, *state).
+
+    The body's arguments and the results are the state, and have the same types. A dim of theirs
+    that is a symbol in `defines` follows the size of the state from one iteration to the next.
+    """
+    body = op.regions[0]
+    types = [value.type for value in op.results]
+    require([v.type for v in body.arguments] == types, "the body must take the results' types")
+    for values in (op.operands, _terminator(body, "control.yield")):
+        _require_predicate(values[:1])
+        _require_fit(values[1:], op.results, defines)
+
+
+@general_op("control.read_dim")
+def read_dim(op: Op, *, defines: tuple[str]) -> None:
+    """Reads an i64 scalar back from its device, and names max(that, 0) as a new symbol."""
+    types = [value.type for value in op.operands]
+    require(types == [TensorType((), I64)], "the operand must be an i64 scalar", *types)
+    require(len(defines) == 1, "it must define one symbol", defines)
+
+
+@general_op("control.check", has_effects=True)
+def check(op: Op, *, lhs: Dim, relation: str, rhs: Dim, message: str) -> None:
+    """Raises InputError unless `lhs == rhs` ("eq") or `lhs <= rhs` ("le").
+
+    `message` states the rule. The runtime adds the node, and the values that broke it.
+    """
+    require(relation in ("eq", "le"), 'the relation must be "eq" or "le"', relation)
+
+
+def _terminator(region: Region, name: str) -> tuple[Value, ...]:
+    require(region.last is not None and region.last.name == name, f"it must end with {name}")
+    return region.terminator.operands
+
+
+def _require_predicate(values: Sequence[Value]) -> None:
+    types = [value.type for value in values]
+    require(types == [PREDICATE], "the condition must be one i1 scalar", *types)
+
+
+def _require_fit(values: Sequence[Value], results: Sequence[Value], free: Sequence[str]) -> None:
+    require(len(values) == len(results), "there must be a value for each result", len(values))
+    for value, result in zip(values, results, strict=True):
+        fits = (value.element, value.rank) == (result.element, result.rank) and all(
+            have == want or symbol_name(want) in free
+            for have, want in zip(value.shape, result.shape, strict=True)
+        )
+        require(fits, "a value must have its result's type", value.type, result.type)

@@ -1,0 +1,37 @@
+"""The pass manager. A pass is a function that changes a module in place."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from iree_py.ir.core import Module
+from iree_py.ir.verifier import VerificationError, verify
+
+Pass: TypeAlias = Callable[[Module], None]
+Observer: TypeAlias = Callable[[str, Module, float], None]  # (pass name, result, seconds)
+
+
+def pass_name(function: Pass) -> str:
+    return function.__name__.replace("_", "-")
+
+
+def run_passes(
+    module: Module,
+    passes: Iterable[Pass],
+    *,
+    verify_each: bool = False,
+    observer: Observer | None = None,
+) -> None:
+    for function in passes:
+        start = time.perf_counter()
+        function(module)
+        seconds = time.perf_counter() - start
+        if verify_each:
+            try:
+                verify(module)
+            except VerificationError as error:
+                raise AssertionError(f"{pass_name(function)} left invalid IR: {error}") from error
+        if observer is not None:
+            observer(pass_name(function), module, seconds)

@@ -1,0 +1,14 @@
+"""Help with a misspelt name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error: the nearest valid name, or else all of them."""
+    names = sorted(choices)
+    if nearest := get_close_matches(word.lower(), names, n=1):
+        return f" Did you mean {nearest[0]!r}?"
+    return f" The choices are {', '.join(map(repr, names))}." if names else ""
