@@ -1,0 +1,45 @@
+"""MLIR files: tells StableHLO, TOSA and our own tensor dialect apart, and reads each."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from iree_py.frontends.options import ImportOptions
+from iree_py.ir.core import Module
+from iree_py.ir.scanner import source_text
+
+BYTECODE_MAGIC = b"ML\xefR"
+
+# Comments and strings are matched only to be passed over.
+_FOREIGN_OP = re.compile(
+    r'%[\w$.:-]++\s*+=\s*+"?(stablehlo|chlo|vhlo|mhlo|tosa)\.|//[^\n]*|"(?:[^"\\\n]++|\\.)*+"',
+)
+
+
+def import_model(path: Path, options: ImportOptions) -> Module:
+    data = path.read_bytes()
+    if data.startswith(BYTECODE_MAGIC):
+        from iree_py.frontends import stablehlo
+
+        return stablehlo.import_bytecode(data, str(path), options)
+    text = source_text(data, str(path))
+    if module := import_foreign(text, str(path), options):
+        return module
+    from iree_py.frontends.mlir import own
+
+    return own.import_text(text, str(path), options)
+
+
+def import_foreign(text: str, filename: str, options: ImportOptions) -> Module | None:
+    """None if the text is neither TOSA nor StableHLO."""
+    dialect = next((found[1] for found in _FOREIGN_OP.finditer(text) if found[1]), None)
+    if dialect == "tosa":
+        from iree_py.frontends import tosa
+
+        return tosa.import_text(text, filename, options)
+    if dialect is not None or "jax.result_info" in text:  # JAX's identity function has no op
+        from iree_py.frontends import stablehlo
+
+        return stablehlo.import_text(text, filename, options)
+    return None

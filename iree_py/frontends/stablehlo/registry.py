@@ -1,0 +1,9 @@
+"""The table that the other modules of this package fill."""
+
+from iree_py.frontends.mlir.importer import Lowerings
+
+lowers = Lowerings()
+
+
+def short_name(name: str) -> str:
+    return name.removeprefix("stablehlo.")

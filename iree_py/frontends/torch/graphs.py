@@ -1,0 +1,90 @@
+"""Walks a graph of ATen operators, and emits each node through its lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from iree_py.errors import CompileError
+from iree_py.frontends.torch import operators as operators  # fills the registry
+from iree_py.frontends.torch.node_builder import NodeBuilder
+from iree_py.frontends.torch.registry import find_lowering, operator_name
+from iree_py.ir.core import Location
+
+_NODES_NAMED = 3  # for each unsupported operator
+# Where and how a tensor is stored means nothing here, and a result's type is on its node.
+_IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+# What a lowering raises on a form of its operator that it doesn't know.
+_MISMATCHES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+
+class _NodeError(CompileError):
+    """An error that already names its node."""
+
+
+def refuse_unsupported(graph: GraphModule) -> None:
+    """One error lists every operator that has no lowering."""
+    places: dict[str, list[str]] = {}
+    for node in _calls(graph):
+        if find_lowering(node.target) is None:
+            places.setdefault(str(node.target), []).append(repr(_name(node)))
+    entries = [
+        f"{name} ({'nodes' if found[1:] else 'node'} {', '.join(found[:_NODES_NAMED])}"
+        f"{f' and {len(found) - _NODES_NAMED} more' if found[_NODES_NAMED:] else ''})"
+        for name, found in places.items()
+    ]
+    if entries:
+        count = f"{len(entries)} operators that are" if entries[1:] else "1 operator that is"
+        raise CompileError(f"The model uses {count} not supported: {', '.join(entries)}.")
+
+
+def emit_graph(b: NodeBuilder, graph: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """The graph's outputs. A subgraph reaches its operator as a function from inputs to outputs."""
+    placeholders = [node for node in graph.graph.nodes if node.op == "placeholder"]
+    values = dict(zip(placeholders, inputs, strict=True))
+    around = b.node, b.location
+    for node in graph.graph.nodes:
+        if node.op == "get_attr":
+            item: Any = reduce(getattr, node.target.split("."), graph)
+            is_tensor = isinstance(item, torch.Tensor)
+            values[node] = b.tensor(item) if is_tensor else partial(emit_graph, b, item)
+        elif node.op == "call_function":
+            values[node] = _emit_node(b, node, values)
+    b.node, b.location = around
+    outputs: Any = torch.fx.map_arg(graph.graph.output_node().args[0], values.__getitem__)
+    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+
+def _emit_node(b: NodeBuilder, node: Node, values: dict[Node, Any]) -> Any:
+    lowering = find_lowering(node.target)
+    assert lowering is not None
+    b.node, b.location = node, Location(_name(node))
+    arguments, named = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    try:
+        return lowering(b, *arguments, **{k: v for k, v in named.items() if k not in _IGNORED})
+    except _NodeError:
+        raise
+    except CompileError as error:
+        raise _NodeError(f"{operator_name(node.target)} (node {_name(node)!r}): {error}") from None
+    except _MISMATCHES as error:
+        raise _NodeError(
+            f"{operator_name(node.target)} (node {_name(node)!r}): these arguments are not "
+            f"supported ({error})"
+        ) from error
+
+
+def _calls(graph: GraphModule) -> Iterator[Node]:
+    for part in graph.modules():
+        if isinstance(part, GraphModule):
+            yield from (node for node in part.graph.nodes if node.op == "call_function")
+
+
+def _name(node: Node) -> str:
+    """The node's name, after the path of the innermost module that made it."""
+    stack = node.meta.get("nn_module_stack") or {}
+    path = next((entry[0] for entry in reversed(stack.values())), "")
+    return f"{path}/{node.name}" if path else node.name

@@ -1,0 +1,155 @@
+"""Attention, and the fused layers that `torch.nn` turns to when no gradient is needed."""
+
+from __future__ import annotations
+
+import math
+
+from iree_py.element_types import BOOL
+from iree_py.frontends import elementary, layers
+from iree_py.frontends.torch.node_builder import NodeBuilder, Number
+from iree_py.frontends.torch.operators.layers import layer_norm, linear
+from iree_py.frontends.torch.registry import lowers
+from iree_py.ir.core import Value
+from iree_py.ir.dialects import require
+
+
+@lowers("scaled_dot_product_attention", keep=True)
+def attention(
+    b: NodeBuilder,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Number | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    """A query whose keys are all masked gives zeros."""
+    require(dropout_p == 0, "dropout is random in training; call .eval() on the model")
+    element = query.element
+    query, key, value = (elementary.widen(b, x) for x in (query, key, value))
+    if enable_gqa:
+        key, value = (_repeat_heads(b, x, query) for x in (key, value))
+    scores = _scores(b, query, key, scale)
+    if is_causal:
+        corner = scores.shape[-2:]
+        scores = b.select(b.positions(corner, 1) <= b.positions(corner, 0), scores, -math.inf)
+    if attn_mask is None:
+        return b.cast(b.matmul(layers.softmax(b, scores, -1), value), element)
+    if attn_mask.element is BOOL:
+        scores, is_open = b.select(attn_mask, scores, -math.inf), attn_mask
+    else:
+        scores, is_open = scores + b.cast(attn_mask, scores.element), b.ne(attn_mask, -math.inf)
+    result = b.matmul(layers.softmax(b, scores, -1), value)
+    return b.cast(b.select(b.max(is_open, -1, keepdims=True), result, 0), element)
+
+
+def _scores(b: NodeBuilder, query: Value, key: Value, scale: Number | None = None) -> Value:
+    usual = 1 / b.sqrt(b.constant(query.shape[-1], query.element))
+    product = b.matmul(query, b.move_axis(key, -1, -2))
+    return product * (usual if scale is None else b.convert(scale, query.element))
+
+
+def _repeat_heads(b: NodeBuilder, x: Value, query: Value) -> Value:
+    *batch, heads, length, width = x.shape
+    shape = (*batch, heads, query.shape[-3] // heads, length, width)
+    return b.reshape(
+        b.broadcast(b.unsqueeze(x, -3), shape), (*batch, query.shape[-3], length, width)
+    )
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu", keep=True)
+def flash_attention(
+    b: NodeBuilder,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value]:
+    """Its second result serves only training."""
+    operands = query, key, value, attn_mask, dropout_p, is_causal
+    return (attention(b, *operands, scale=scale, enable_gqa=True),)
+
+
+@lowers("_native_multi_head_attention", keep=True)
+def multi_head_attention(
+    b: NodeBuilder,
+    query: Value,
+    key: Value,
+    value: Value,
+    width: int,
+    heads: int,
+    qkv_weight: Value,
+    qkv_bias: Value,
+    proj_weight: Value,
+    proj_bias: Value,
+    mask: Value | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Value, Value]:
+    """The mask marks what is hidden. Of type 1 it is [batch, keys]; any other broadcasts."""
+
+    def project(index: int, x: Value) -> Value:
+        weight, bias = (b.slice_axis(w, 0, index * width, width) for w in (qkv_weight, qkv_bias))
+        split = b.reshape(linear(b, x, weight, bias), (*x.shape[:2], heads, width // heads))
+        return b.move_axis(split, 2, 1)
+
+    scores = _scores(b, project(0, query), project(1, key))
+    if mask is not None:
+        mask = b.reshape(mask, (mask.shape[0], 1, 1, mask.shape[1])) if mask_type == 1 else mask
+        scores = b.select(b.cast(mask, BOOL), -math.inf, scores)
+    weights = layers.softmax(b, scores, -1)
+    merged = b.reshape(b.move_axis(b.matmul(weights, project(2, value)), 1, 2), query.shape)
+    shown = layers.mean(b, weights, [1]) if average_attn_weights else weights
+    return linear(b, merged, proj_weight, proj_bias), shown
+
+
+@lowers("_transformer_encoder_layer_fwd", keep=True)
+def encoder_layer(
+    b: NodeBuilder,
+    x: Value,
+    width: int,
+    heads: int,
+    qkv_weight: Value,
+    qkv_bias: Value,
+    proj_weight: Value,
+    proj_bias: Value,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm_weight_1: Value,
+    norm_bias_1: Value,
+    norm_weight_2: Value,
+    norm_bias_2: Value,
+    ffn_weight_1: Value,
+    ffn_bias_1: Value,
+    ffn_weight_2: Value,
+    ffn_bias_2: Value,
+    mask: Value | None = None,
+    mask_type: int | None = None,
+) -> Value:
+    def attend(x: Value) -> Value:
+        weights = qkv_weight, qkv_bias, proj_weight, proj_bias
+        return multi_head_attention(b, x, x, x, width, heads, *weights, mask, mask_type=mask_type)[
+            0
+        ]
+
+    def feed_forward(x: Value) -> Value:
+        inner = linear(b, x, ffn_weight_1, ffn_bias_1)
+        inner = elementary.gelu(b, inner) if use_gelu else b.maximum(inner, 0)
+        return linear(b, inner, ffn_weight_2, ffn_bias_2)
+
+    norms = (norm_weight_1, norm_bias_1), (norm_weight_2, norm_bias_2)
+    for block, norm in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + block(layer_norm(b, x, [width], *norm, eps)[0])
+        else:
+            x = layer_norm(b, x + block(x), [width], *norm, eps)[0]
+    return x

@@ -1,0 +1,197 @@
+"""Products, normalisations and recurrent layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from iree_py.frontends import control_flow, layers
+from iree_py.frontends.elementary import sigmoid, widen
+from iree_py.frontends.torch.node_builder import Integer, NodeBuilder, Number
+from iree_py.frontends.torch.registry import lowers
+from iree_py.ir.core import Value
+from iree_py.ir.dialects import require
+
+# (builder, the step's projected input, the projected hidden state, the state) -> the state
+Cell = Callable[[NodeBuilder, Value, Value, list[Value]], list[Value]]
+
+
+# These are kept whole because PyTorch would flatten their rows first.
+@lowers("linear", keep=True)
+def linear(b: NodeBuilder, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    product = b.matmul(x, b.move_axis(weight, 0, -1))
+    return product if bias is None else product + bias
+
+
+@lowers("matmul", "mm", "bmm", "_int_mm", keep=True)
+def matmul(b: NodeBuilder, lhs: Value, rhs: Value) -> Value:
+    return b.matmul(b.cast(lhs, b.element), b.cast(rhs, b.element))
+
+
+@lowers("addmm")
+def add_product(
+    b: NodeBuilder, x: Value, lhs: Value, rhs: Value, *, beta: Number = 1, alpha: Number = 1
+) -> Value:
+    product = b.matmul(lhs, rhs) * alpha
+    return product if beta == 0 else product + x * beta
+
+
+@lowers("bilinear", keep=True)
+def bilinear(b: NodeBuilder, x: Value, y: Value, weight: Value, bias: Value | None = None) -> Value:
+    outputs, first, second = weight.shape
+    halfway = linear(b, y, b.reshape(weight, (outputs * first, second)))
+    result = b.sum(b.reshape(halfway, (*y.shape[:-1], outputs, first)) * b.unsqueeze(x, -2), -1)
+    return result if bias is None else result + bias
+
+
+@lowers("_softmax")
+def softmax(b: NodeBuilder, x: Value, dim: int, half_to_float: bool) -> Value:
+    rows = b.reshape(b.cast(x, b.element), x.shape or (1,))
+    return b.reshape(layers.softmax(b, rows, dim), x.shape)
+
+
+@lowers("_log_softmax")
+def log_softmax(b: NodeBuilder, x: Value, dim: int, half_to_float: bool) -> Value:
+    rows = b.reshape(b.cast(x, b.element), x.shape or (1,))
+    return b.reshape(layers.log_softmax(b, rows, dim), x.shape)
+
+
+def _affine(b: NodeBuilder, x: Value, weight: Value | None, bias: Value | None) -> Value:
+    x = x if weight is None else x * b.cast(weight, x.element)
+    return b.cast(x if bias is None else x + b.cast(bias, x.element), b.element)
+
+
+def _per_channel(b: NodeBuilder, x: Value, *vectors: Value | None) -> list[Value | None]:
+    return [vector and layers.along_axis(b, vector, 1, x.rank) for vector in vectors]
+
+
+@lowers("native_layer_norm")
+def layer_norm(
+    b: NodeBuilder,
+    x: Value,
+    normalized_shape: Sequence[Integer],
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+) -> tuple[Value, Value, Value]:
+    axes = range(x.rank - len(normalized_shape), x.rank)
+    result, mean, deviation = layers.standardize(b, widen(b, x), axes, eps)
+    return _affine(b, result, weight, bias), mean, 1 / deviation
+
+
+@lowers("native_group_norm")
+def group_norm(
+    b: NodeBuilder,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    batch: Integer,
+    channels: int,
+    pixels: Integer,
+    groups: int,
+    eps: float,
+) -> tuple[Value, Value, Value]:
+    shape = (x.shape[0], groups)
+    grouped = b.reshape(widen(b, x), (*shape, channels // groups * b.size(pixels)))
+    result, mean, deviation = layers.standardize(b, grouped, [2], eps)
+    result = _affine(b, b.reshape(result, x.shape), *_per_channel(b, x, weight, bias))
+    return result, b.reshape(mean, shape), b.reshape(1 / deviation, shape)
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def batch_norm(
+    b: NodeBuilder,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value,
+    running_var: Value,
+    momentum: float,
+    eps: float,
+) -> tuple[Value, Value, Value]:
+    wide = widen(b, x)
+    scale = 1 / b.sqrt(b.cast(running_var, wide.element) + eps)
+    scale = scale if weight is None else scale * b.cast(weight, wide.element)
+    centered = wide - layers.along_axis(b, b.cast(running_mean, wide.element), 1, x.rank)
+    nothing = b.full((0,), 0, x.element)
+    return _affine(b, centered, *_per_channel(b, x, scale, bias)), nothing, nothing
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def batch_norm_of_the_batch(
+    b: NodeBuilder,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Value, Value, Value]:
+    """Instance normalisation comes as this, on a batch of one."""
+    result, mean, deviation = layers.standardize(b, widen(b, x), [0, *range(2, x.rank)], eps)
+    result = _affine(b, result, *_per_channel(b, x, weight, bias))
+    return result, b.reshape(mean, x.shape[1:2]), b.reshape(1 / deviation, x.shape[1:2])
+
+
+def _gates(b: NodeBuilder, x: Value, count: int) -> list[Value]:
+    return b.unstack(b.reshape(x, (x.shape[0], count, x.shape[1] // count)), 1)
+
+
+def _lstm_cell(b: NodeBuilder, inputs: Value, fed: Value, state: list[Value]) -> list[Value]:
+    admit, retain, candidate, show = _gates(b, inputs + fed, 4)
+    memory = sigmoid(b, retain) * state[1] + sigmoid(b, admit) * b.tanh(candidate)
+    return [sigmoid(b, show) * b.tanh(memory), memory]
+
+
+def _gru_cell(b: NodeBuilder, inputs: Value, fed: Value, state: list[Value]) -> list[Value]:
+    new, old = _gates(b, inputs, 3), _gates(b, fed, 3)
+    reset, update = (sigmoid(b, new[i] + old[i]) for i in (0, 1))
+    return [(1 - update) * b.tanh(new[2] + reset * old[2]) + update * state[0]]
+
+
+def _recurrent(
+    cell: Cell,
+    b: NodeBuilder,
+    x: Value,
+    initial: Value | Sequence[Value],
+    parameters: Sequence[Value],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Value, ...]:
+    """A loop over the steps, which PyTorch would unroll for the length that it traced."""
+    require(not (train and dropout), "dropout is random in training; call .eval() on the model")
+    starts = [b.unstack(item, 0) for item in ([initial] if isinstance(initial, Value) else initial)]
+    count = len(parameters) // len(starts[0])  # for each layer and direction
+
+    def run(x: Value, index: int, backward: bool) -> list[Value]:
+        inward, recurrent, *rest = parameters[index * count :][:count]
+        input_bias, hidden_bias = rest[:2] if has_biases else (None, None)
+
+        def step(inputs: Value, state: list[Value]) -> list[Value]:
+            hidden, *others = cell(b, inputs, linear(b, state[0], recurrent, hidden_bias), state)
+            return [linear(b, hidden, rest[-1]) if count % 2 else hidden, *others]
+
+        state = [b.conform(s[index], (x.shape[1], s[index].shape[1])) for s in starts]
+        return control_flow.recur(b, step, linear(b, x, inward, input_bias), state, None, backward)
+
+    x, last = b.move_axis(x, int(batch_first), 0), []
+    for layer in range(num_layers):
+        directions = [False, True][: 1 + bidirectional]
+        runs = [run(x, layer * len(directions) + backward, backward) for backward in directions]
+        x = b.concat([every for every, *_ in runs], 2)
+        last += [state for _, *state in runs]
+    return b.move_axis(x, 0, int(batch_first)), *(b.stack(s, 0) for s in zip(*last, strict=True))
+
+
+_CELLS: dict[str, Cell] = {
+    "lstm": _lstm_cell,
+    "gru": _gru_cell,
+    "rnn_tanh": lambda b, inputs, fed, state: [b.tanh(inputs + fed)],
+    "rnn_relu": lambda b, inputs, fed, state: [b.maximum(inputs + fed, 0)],
+}
+for _name, _cell in _CELLS.items():
+    lowers(f"{_name}.input", keep=True)(partial(_recurrent, _cell))

@@ -1,0 +1,62 @@
+"""The ATen operators that have a lowering, and how PyTorch is to decompose the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._decomp import decomposition_table
+
+Lowering = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Lowering)
+
+LOWERINGS: dict[str, Lowering] = {}
+_KEPT_WHOLE: set[str] = set()
+
+
+def lowers(*names: str, keep: bool = False) -> Callable[[_Function], _Function]:
+    """Register the meaning of operators: "add" for all its overloads, or "max.dim" for one.
+
+    It gets the builder, then the node's arguments. With `keep`, PyTorch doesn't decompose the
+    operator first, as it would one that is not in Core ATen.
+    """
+
+    def register(function: _Function) -> _Function:
+        LOWERINGS.update(dict.fromkeys(names, function))
+        _KEPT_WHOLE.update(names if keep else ())
+        return function
+
+    return register
+
+
+def operator_name(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target).removeprefix("aten.")
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return f"python.{getattr(target, '__name__', target)}"
+
+
+def find_lowering(target: Any) -> Lowering | None:
+    return next((LOWERINGS[name] for name in _spellings(target) if name in LOWERINGS), None)
+
+
+def decompositions(core: dict[Any, Any]) -> dict[Any, Any]:
+    """The table that leads to Core ATen, plus PyTorch's formula for whatever has no lowering."""
+    further = {
+        op: formula
+        for op, formula in decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload)
+        and op.namespace == "aten"
+        and not op._schema.is_mutable
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and find_lowering(op) is None
+    }
+    table = {**further, **core}
+    return {op: formula for op, formula in table.items() if _KEPT_WHOLE.isdisjoint(_spellings(op))}
+
+
+def _spellings(target: Any) -> tuple[str, str]:
+    name = operator_name(target)
+    return name, name.rpartition(".")[0]
