@@ -1,0 +1,7 @@
+"""From the tensor dialect to the flow dialect."""
+
+from iree_py.flow.fusion import form_regions
+from iree_py.flow.outlining import outline_regions
+from iree_py.ir.passes import Pass
+
+PASSES: list[Pass] = [form_regions, outline_regions]

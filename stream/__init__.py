@@ -1,0 +1,1 @@
+"""The stream dialect: buffers, lifetimes, and where each dispatch runs."""
