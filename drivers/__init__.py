@@ -1,0 +1,1 @@
+"""The HAL on real devices."""

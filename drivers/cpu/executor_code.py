@@ -1,0 +1,112 @@
+"""The native code that executes `hal/bytecode.py`."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from iree_py.drivers.cpu.routines import I64, Routine, Word
+from iree_py.hal import bytecode
+from iree_py.hal.bytecode import INT64_MAX, Opcode
+
+
+def define_executor(module: Any) -> None:
+    r = Routine(module, "execute", 4)
+    pool, instructions, frame, start = r.arguments
+    following = r.variable(start)
+    with r.forever():
+        position = r.load(following)
+        r.store(r.add(position, 1), following)
+        address = r.add(instructions, r.shl(position, 4))
+        opcode, *fields = (r.load(address, 4 * index, bits=32) for index in range(4))
+        done = r.function.append_basic_block()
+        switch = r.builder.switch(opcode, done)
+        for case in Opcode:
+            block = r.function.append_basic_block()
+            switch.add_case(I64(int(case)), block)
+            r.builder.position_at_end(block)
+            _Instruction(r, pool, frame, position, following).emit(case, *fields)
+            r.builder.branch(done)
+        r.builder.position_at_end(done)
+    r.builder.unreachable()
+
+    # With every argument fixed beforehand, a call from Python takes a third of the time.
+    r = Routine(module, "enter", 3)
+    pool, instructions, frame = r.arguments
+    r.finish(r.call("execute", pool, instructions, frame, r.load(frame, 8 * bytecode.START)))
+
+
+class _Instruction:
+    def __init__(self, r: Routine, pool: Word, frame: Word, position: Word, following: Word):
+        self._r = r
+        self._pool = pool
+        self._frame = frame
+        self._position = position
+        self._following = following
+
+    def emit(self, opcode: Opcode, a: Word, b: Word, c: Word) -> None:
+        r, get = self._r, self._get
+        match opcode:
+            case Opcode.MOVE:
+                self._set(a, get(b))
+            case Opcode.LOAD8 | Opcode.LOAD32 | Opcode.LOAD64:
+                self._set(a, r.load(get(b), bits=int(opcode.name.removeprefix("LOAD"))))
+            case Opcode.COPY:
+                with r.when(r.test(get(c), ">", 0)):
+                    r.call("memcpy", get(a), get(b), get(c))
+            case Opcode.LAUNCH:
+                fixed = map(get, (bytecode.SCRATCH, bytecode.SCRATCH_STRIDE, bytecode.STATUS))
+                r.call("launch", self._pool, get(a), self._address(c), *fixed, get(b))
+            case Opcode.JUMP_IF_ZERO:
+                with r.when(r.test(get(a), "==", 0)):
+                    r.store(b, self._following)
+            case Opcode.STOP_IF_LESS:
+                self._stop_if(r.test(get(a), "<", get(b)))
+            case Opcode.POLL:
+                self._poll()
+            case _:
+                self._set(a, _arithmetic(r, opcode, get(b), get(c)))
+
+    def _poll(self) -> None:
+        r = self._r
+        clock = r.variable(0, words=2)
+        r.call("clock_gettime", time.CLOCK_MONOTONIC, clock)
+        now = r.add(r.mul(r.load(clock), 10**9), r.load(clock, 8))
+        log = self._get(bytecode.LOG)
+        with r.when(r.test(log, "!=", 0)):
+            r.store(self._position, log)
+            r.store(now, log, 8)
+            self._set(bytecode.LOG, r.add(log, 16))
+            self._stop_if(r.test(r.add(log, 16), "==", self._get(bytecode.LOG_END)))
+        self._stop_if(r.test(now, ">=", r.acquire(self._address(bytecode.DEADLINE), 0)))
+
+    def _stop_if(self, condition: Word) -> None:
+        with self._r.when(condition):
+            self._r.finish(self._position)
+
+    def _address(self, register: Word) -> Word:
+        return self._r.add(self._frame, self._r.shl(register, 3))
+
+    def _get(self, register: Word) -> Word:
+        return self._r.load(self._address(register))
+
+    def _set(self, register: Word, value: Word) -> None:
+        self._r.store(value, self._address(register))
+
+
+def _arithmetic(r: Routine, opcode: Opcode, x: Word, y: Word) -> Word:
+    if opcode in (Opcode.MIN, Opcode.MAX):
+        return r.select(r.test(x, "<" if opcode is Opcode.MIN else ">", y), x, y)
+    if opcode in (Opcode.ADD, Opcode.MULTIPLY):
+        is_sum = opcode is Opcode.ADD
+        pair = (r.builder.sadd_with_overflow if is_sum else r.builder.smul_with_overflow)(x, y)
+        is_negative = r.test(x if is_sum else r.builder.xor(x, y), "<", 0)
+        limit = r.select(is_negative, -INT64_MAX, INT64_MAX)
+        return r.select(r.builder.extract_value(pair, 1), limit, r.builder.extract_value(pair, 0))
+    is_positive = r.test(y, ">", 0)
+    divisor = r.select(is_positive, y, 1)
+    quotient, rest = r.div(x, divisor), r.rem(x, divisor)
+    was_rounded_up = r.test(rest, "<", 0)
+    if opcode is Opcode.MOD:
+        return r.select(was_rounded_up, r.add(rest, divisor), rest)
+    return r.select(is_positive, r.select(was_rounded_up, r.sub(quotient, 1), quotient), 0)

@@ -1,0 +1,1 @@
+"""The hardware abstraction layer, and the code generators behind it."""

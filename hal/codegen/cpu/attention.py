@@ -1,0 +1,227 @@
+"""`tensor.attention`. Only a few rows of scores exist at a time, and they stay in the cache."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from iree_py.element_types import BOOL
+from iree_py.hal.codegen.cpu.matmul import dot_products
+from iree_py.hal.codegen.cpu.plan import THREADS, Plan, share_of
+from iree_py.hal.codegen.cpu.rows import softmax_weights
+from iree_py.hal.codegen.cpu.tiles import (
+    TILE_ROWS,
+    PanelProduct,
+    ReadMatrix,
+    Tiling,
+    fill_panel,
+    multiply_panel,
+)
+from iree_py.hal.codegen.cpu.vectors import for_vectors
+from iree_py.hal.codegen.dispatch import computed_as
+from iree_py.hal.codegen.elements import Elements, Lanes, axis_stride
+from iree_py.hal.codegen.floats import is_nan
+from iree_py.hal.codegen.indexing import delinearize
+from iree_py.hal.codegen.kernel import Buffer, Node
+from iree_py.ir import dims
+from iree_py.ir.core import Op
+from iree_py.ir.dims import Dim, Shape
+
+_FEW_QUERIES = 3  # up to here, dot products beat turning the keys into panels
+_BAND = 4 * TILE_ROWS  # queries whose scores exist together
+_DOT_KEYS = 4
+_LEAST_KEYS_TO_SKIP = 32  # also at least one vector
+_HIDDEN = -1e30  # a bias this low outweighs any score of moderate queries and keys
+_MODERATE = 1e10
+
+
+def schedule_attention(plan: Plan, op: Op) -> None:
+    few = dims.is_le(op.operands[0].shape[-2], _FEW_QUERIES)
+    if few != 0:
+        _schedule_single_queries(plan, op, few)
+    if few != 1:
+        _schedule_bands(plan, op, 1 - few)
+
+
+def _softmax(e: Elements, op: Op, scores: Buffer, row: Shape, keys: Dim, width: int) -> Node:
+    """Turn one row of dot products into weights. Returns the factor that they still need."""
+
+    def score(position: Dim, lanes: Lanes) -> Node:
+        x = e.k.load(scores, position, lanes.width)
+        if len(op.operands) == 3:
+            return x * float(op["scale"])
+        return e.k.fma(x, op["scale"], e.read(op.operands[3], (*row, position + lanes.id), lanes))
+
+    return softmax_weights(e.k, scores, keys, width, score)
+
+
+def _finish(e: Elements, op: Op, x: Node, factor: Node, index: Shape, lanes: Lanes) -> None:
+    result = e.k.select(is_nan(e.k, factor), 0, x * factor) if op["zero_nan"] else x * factor
+    e.finish(result, index, lanes)
+
+
+def _schedule_single_queries(plan: Plan, op: Op, enabled: Dim) -> None:
+    """For decoding, where the keys and values are read once and as they lie."""
+    query, key, value = op.operands[:3]
+    (keys, depth), features = key.shape[-2:], value.shape[-1]
+    element, width = computed_as(query.element), plan.machine.lanes(query.element)
+    items, steps = dims.product(query.shape[:-1]), keys * (depth + features)
+    with plan.for_each("single", items, steps, enabled=enabled) as (e, item):
+        k, row = e.k, tuple(map(e.k.opaque, delinearize(item, query.shape[:-1])))
+        scores = plan.worker_array(element, keys + max(width, _DOT_KEYS))
+        with k.loop(keys, step=_DOT_KEYS) as first:
+            wanted = [k.let(dims.minimum(first + i, keys - 1)) for i in range(_DOT_KEYS)]
+
+            def factors(at: Dim, lanes: Lanes) -> tuple[Node, list[Node]]:
+                x = e.read(query, (*row, at), lanes)
+                return x, [e.read(key, (*row[:-1], number, at), lanes) for number in wanted]
+
+            for i, score in enumerate(dot_products(k, plan, query, depth, _DOT_KEYS, factors)):
+                k.store(scores, first + i, score)
+        factor = _softmax(e, op, scores, row, keys, width)
+
+        def weighted_sum(feature: Dim, lanes: Lanes) -> None:
+            total = k.variable(k.constant(0, element, lanes.width))
+            with k.loop(keys) as number:
+                x = e.read(value, (*row[:-1], number, feature + lanes.id), lanes)
+                total.value = k.fma(k.load(scores, number), x, total.value)
+            _finish(e, op, total.value, factor, (*row, feature + lanes.id), lanes)
+
+        for_vectors(
+            k, features, width, weighted_sum, 8 if dims.provably_le(8 * width, features) else 4
+        )
+
+
+class _Panels:
+    """A whole matrix, as panels in the worker's memory."""
+
+    def __init__(self, plan: Plan, op: Op, depth: Dim, columns: Dim) -> None:
+        self.tiling = Tiling.of(plan.machine, computed_as(op.result.element), columns)
+        self.depth, self.columns = depth, columns
+        self.count = dims.ceildiv(columns, self.tiling.columns)
+        self._size = self.tiling.panel_size(depth)
+        self._panels = plan.worker_array(self.tiling.element, self.count * self._size)
+        # One more cache line, so that the rows of a tile don't compete for one set.
+        self.stride = self.count * self.tiling.columns + 16
+        self.products = plan.worker_array(self.tiling.element, _BAND * self.stride)
+
+    def fill(self, e: Elements, read: ReadMatrix, column_major: bool) -> None:
+        tiling = self.tiling
+        with e.k.loop(self.count) as panel:
+            left = panel * tiling.columns
+
+            def read_here(row: Dim, column: Dim, lanes: Lanes) -> Node:
+                return read(row, left + column, lanes)
+
+            whole = self.columns % tiling.columns == 0
+            columns = tiling.columns if whole else self.columns - left
+            target = self._panels + panel * self._size
+            fill_panel(e.k, tiling, target, read_here, self.depth, columns, column_major)
+
+    def is_moderate(self, e: Elements) -> Node:
+        """False if any element is huge, infinite or NaN."""
+        k, width = e.k, self.tiling.width
+        found = k.variable(k.constant(0, BOOL, width))
+        with k.loop(self.count) as panel, k.loop(self.depth * self.tiling.vectors) as vector:
+            x = k.load(self._panels, panel * self._size + vector * width, width)
+            found.value = found.value | ~(k.apply("abs", x) < _MODERATE)
+        return ~k.any(found.value)
+
+    def multiply(
+        self, e: Elements, left: Buffer, stride: Dim, rows: Dim, depth: Dim, columns: Dim
+    ) -> None:
+        """Multiply by the first `depth` rows and `columns` columns."""
+        with e.k.loop(dims.ceildiv(columns, self.tiling.columns)) as panel:
+            product = PanelProduct(
+                self.tiling,
+                rows,
+                lambda row, _: left + row * stride,
+                self._panels + panel * self._size,
+                depth,
+                self.products + panel * self.tiling.columns,
+                self.stride,
+            )
+            multiply_panel(e.k, product)
+
+
+def _keys_seen(e: Elements, op: Op, first: Shape, rows: Dim, width: int) -> Node:
+    """How many keys come before those that the bias hides from all these rows.
+
+    A hidden key has a weight of exactly 0, provided that the row has a key that is not hidden,
+    and that keys and values are moderate.
+    """
+    k, bias, keys = e.k, op.operands[3], op.operands[1].shape[-2]
+    seen = k.variable(k.index(0))
+    with k.loop(rows) as row:
+        end = k.variable(k.index(keys))
+
+        def vector_before_end() -> Node:
+            lanes = Lanes.of(k, width)
+            start = k.let(k.at_least(end.value - width, 0))
+            return e.read(bias, (*first[:-1], first[-1] + row, start + lanes.id), lanes)
+
+        with k.loop_while(lambda: (end.value > 0) & ~k.any(~(vector_before_end() <= _HIDDEN))):
+            end.value = end.value - width
+        is_visible = k.any(vector_before_end() > -_MODERATE)
+        seen.value = k.at_least(seen.value, k.select(is_visible, end.value, k.index(keys)))
+    return seen.value
+
+
+def _schedule_bands(plan: Plan, op: Op, enabled: Dim) -> None:
+    query, key, value = op.operands[:3]
+    *batch, queries, depth = query.shape
+    keys, features = value.shape[-2:]
+    element, width = computed_as(query.element), plan.machine.lanes(query.element)
+    heads = dims.product(batch)
+    # Each part of a head makes its own panels, so heads are split only for want of other work.
+    parts = dims.lesser(dims.ceildiv(4 * THREADS, heads), dims.ceildiv(queries, 2 * _BAND))
+
+    with plan.launch("bands", heads * parts, enabled=enabled) as (e, group):
+        k = e.k
+        parts = k.opaque(parts)
+        *head, part = map(k.opaque, delinearize(group, (*batch, parts)))
+        scores, sums = _Panels(plan, op, depth, keys), _Panels(plan, op, keys, features)
+        scores.fill(
+            e,
+            lambda feature, number, lanes: e.read(key, (*head, number, feature), lanes),
+            column_major=axis_stride(key, key.shape, key.rank - 1) == 1,
+        )
+        sums.fill(
+            e,
+            lambda number, feature, lanes: e.read(value, (*head, number, feature), lanes),
+            column_major=axis_stride(value, value.shape, value.rank - 2) == 1,
+        )
+        may_skip = len(op.operands) == 4 and k.choose(
+            k.less(_LEAST_KEYS_TO_SKIP, keys),
+            lambda: scores.is_moderate(e) & sums.is_moderate(e),
+            lambda: k.constant(0, BOOL),
+        )
+        query_stride = dims.round_up(depth, width)
+        band_queries = plan.worker_array(element, _BAND * query_stride)
+        factors = plan.worker_array(element, _BAND)
+
+        def copy_query(top: Dim, row: Dim, feature: Dim, lanes: Lanes) -> None:
+            x = e.read_vector(query, (*head, top + row, feature + lanes.id), lanes)
+            k.store(band_queries, row * query_stride + feature, x)
+
+        def finish(top: Dim, row: Dim, feature: Dim, lanes: Lanes) -> None:
+            x = k.load(sums.products, row * sums.stride + feature, lanes.width)
+            _finish(e, op, x, k.load(factors, row), (*head, top + row, feature + lanes.id), lanes)
+
+        first, count = share_of(k, part, parts, queries)
+        bands = k.opaque(dims.ceildiv(count, _BAND))
+        with k.loop(bands) as band:
+            offset, rows = share_of(k, band, bands, count)
+            top = first + offset
+            with k.loop(rows) as row:
+                for_vectors(k, depth, width, partial(copy_query, top, row))
+            seen = keys
+            if isinstance(may_skip, Node):
+                count_seen = partial(_keys_seen, e, op, (*head, top), rows, width)
+                seen = k.let(k.choose(may_skip, count_seen, partial(k.index, keys)))
+            scores.multiply(e, band_queries, query_stride, rows, depth, seen)
+            with k.loop(rows) as row:
+                weights = scores.products + row * scores.stride
+                k.store(factors, row, _softmax(e, op, weights, (*head, top + row), seen, width))
+            sums.multiply(e, scores.products, scores.stride, rows, seen, features)
+            with k.loop(rows) as row:
+                for_vectors(k, features, width, partial(finish, top, row))

@@ -1,0 +1,122 @@
+"""`tensor.conv` as a matrix product whose rows are read straight from the padded image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from iree_py.hal.codegen.cpu.gemm import Gemm, RightSide, schedule_gemm
+from iree_py.hal.codegen.cpu.operands import (
+    Locate,
+    copied,
+    in_place,
+    multiplies_pairs,
+    narrow_type,
+    paired_rows,
+)
+from iree_py.hal.codegen.cpu.plan import Plan
+from iree_py.hal.codegen.cpu.windows import schedule_depthwise
+from iree_py.hal.codegen.cpu.winograd import schedule_winograd, suits_winograd
+from iree_py.hal.codegen.dispatch import computed_as
+from iree_py.hal.codegen.elements import Elements, Lanes, axis_stride
+from iree_py.hal.codegen.indexing import delinearize
+from iree_py.hal.codegen.kernel import Buffer, Node
+from iree_py.ir import dims
+from iree_py.ir.core import Op
+from iree_py.ir.dims import Dim, Shape
+
+
+def schedule_conv(plan: Plan, op: Op) -> None:
+    filter = op.operands[1]
+    if op["groups"] > 1 and filter.shape[-2] == 1:
+        schedule_depthwise(plan, op)
+    elif suits_winograd(plan, op):
+        schedule_winograd(plan, op)
+    else:
+        _schedule_implicit_gemm(plan, op)
+
+
+def _read_padded(op: Op, e: Elements, index: Shape, lanes: Lanes) -> Node:
+    """An element of the image, by its index into the image with the padding round it."""
+    image = op.operands[0]
+    space = [at - low for at, low in zip(index[1:-1], op["low"], strict=True)]
+    sizes = image.shape[1:-1]
+    inside = e.k.all_of(*(e.inside(at, n, lanes) for at, n in zip(space, sizes, strict=True)))
+    read = partial(e.read, image, (index[0], *space, index[-1]))
+    return e.read_if(inside, lanes, read, e.k.constant(0, computed_as(image.element)))
+
+
+def _padded_image(plan: Plan, op: Op, order: Sequence[int], run_axes: int, paired: bool) -> Locate:
+    """The image, with its padding, and with the last `run_axes` of `order` consecutive."""
+    image = op.operands[0]
+    if {*op["low"], *op["high"]} == {0} and (
+        found := in_place(plan, image, order[::-1][:run_axes])
+    ):
+        return found
+    pads = zip(op["low"], image.shape[1:-1], op["high"], strict=True)
+    padded = (image.shape[0], *(dims.maximum(sum(parts), 0) for parts in pads), image.shape[-1])
+
+    def read(e: Elements, index: Shape, lanes: Lanes) -> Node:
+        return _read_padded(op, e, _from_order(index, order), lanes)
+
+    locate = copied(plan, image, _in_order(padded, order), read, paired)
+    return lambda index: locate(_in_order(index, order))
+
+
+def _in_order(items: Shape, order: Sequence[int]) -> Shape:
+    return tuple(items[axis] for axis in order)
+
+
+def _from_order(items: Shape, order: Sequence[int]) -> Shape:
+    return tuple(items[order.index(axis)] for axis in range(len(order)))
+
+
+def _schedule_implicit_gemm(plan: Plan, op: Op) -> None:
+    """The depth runs over taps and channels in the order in which they lie in the image."""
+    image, filter = op.operands
+    *window, inputs, _ = filter.shape
+    pixels, outputs = op.result.shape[:-1], op.result.shape[-1] // op["groups"]
+    paired = multiplies_pairs(op) and inputs % 2 == 0
+    taps_are_neighbours = op["dilations"][-1] == 1
+    # A network's input comes as planes of colour, and turning it would cost more than the product.
+    is_planar = (
+        taps_are_neighbours
+        and not paired
+        and dims.provably_le(3, window[-1])
+        and axis_stride(image, image.shape, image.rank - 2) == 1
+    )
+    order = [len(window), *range(len(window))] if is_planar else [*range(len(window) + 1)]
+    run_axes = 2 if taps_are_neighbours and op["groups"] == 1 and not is_planar else 1
+    depth = _in_order(filter.shape[:-1], order)
+    locate = _padded_image(plan, op, [0, *(axis + 1 for axis in order)], run_axes, paired)
+
+    def left(group: Dim, row: Dim, segment: Dim) -> Buffer:
+        n, *corner = delinearize(row, pixels)
+        start = delinearize(segment, depth[:-run_axes]) + (0,) * run_axes
+        *taps, channel = _from_order(start, order)
+        steps = zip(corner, op["strides"], taps, op["dilations"], strict=True)
+        space = (at * stride + tap * dilation for at, stride, tap, dilation in steps)
+        return locate((n, *space, group * inputs + channel))
+
+    def right(e: Elements, group: Dim, row: Dim, column: Dim, lanes: Lanes) -> Node:
+        index = _from_order(delinearize(row, depth), order)
+        return e.read(filter, (*index, group * outputs + column), lanes)
+
+    def finish(e: Elements, x: Node, group: Dim, row: Dim, column: Dim, lanes: Lanes) -> None:
+        e.finish(x, (*delinearize(row, pixels), group * outputs + column), lanes)
+
+    side = RightSide(right, plan.dispatch.can_pack(filter), narrow=narrow_type(filter))
+    run = dims.product(depth[-run_axes:])
+    gemm = Gemm(
+        computed_as(image.element),
+        op["groups"],
+        dims.product(pixels),
+        outputs,
+        segments=dims.product(depth[:-run_axes]),
+        run=run // 2 if paired else run,
+        left=left,
+        right=paired_rows(side, run) if paired else side,
+        finish=finish,
+        paired=paired,
+    )
+    schedule_gemm(plan, gemm)

@@ -1,0 +1,125 @@
+"""`tensor.matmul`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from iree_py.hal.codegen.builder import KernelBuilder
+from iree_py.hal.codegen.cpu.gemm import Gemm, RightSide, schedule_gemm
+from iree_py.hal.codegen.cpu.operands import (
+    copied,
+    in_place,
+    multiplies_pairs,
+    narrow_type,
+    paired_rows,
+)
+from iree_py.hal.codegen.cpu.plan import Plan
+from iree_py.hal.codegen.cpu.vectors import fold_lanes, for_vectors, masked
+from iree_py.hal.codegen.dispatch import computed_as
+from iree_py.hal.codegen.elements import Elements, Lanes, axis_stride
+from iree_py.hal.codegen.indexing import delinearize
+from iree_py.hal.codegen.kernel import Node
+from iree_py.ir import dims
+from iree_py.ir.core import Op, Value
+from iree_py.ir.dims import Dim, Shape
+
+_FEW_ROWS = 3  # up to here, dot products beat turning the right side into panels
+_DOT_COLUMNS = 4
+
+
+def schedule_matmul(plan: Plan, op: Op) -> None:
+    lhs, rhs = op.operands
+    batch, (depth, columns) = rhs.shape[:-2], rhs.shape[-2:]
+    row_shape = lhs.shape[len(batch) : -1]
+    rows = dims.product(row_shape)
+    is_constant = plan.dispatch.can_pack(rhs)
+    column_major = axis_stride(rhs, rhs.shape, rhs.rank - 2) == 1 and depth != 1
+
+    few_rows: Dim = 0
+    if column_major and not is_constant:
+        few_rows = 1 if columns == 1 else dims.is_le(rows, _FEW_ROWS)
+    if few_rows != 0:
+        _schedule_dot_products(plan, op, few_rows)
+    if few_rows == 1:
+        return
+    paired = multiplies_pairs(op)
+    locate = in_place(plan, lhs) or copied(
+        plan, lhs, lhs.shape, lambda e, index, lanes: e.read(lhs, index, lanes), paired
+    )
+
+    def row_index(b: Dim, row: Dim) -> Shape:
+        return delinearize(b, batch) + delinearize(row, row_shape)
+
+    def right(e: Elements, b: Dim, row: Dim, column: Dim, lanes: Lanes) -> Node:
+        return e.read(rhs, (*delinearize(b, batch), row, column), lanes)
+
+    def finish(e: Elements, x: Node, b: Dim, row: Dim, column: Dim, lanes: Lanes) -> None:
+        e.finish(x, (*row_index(b, row), column), lanes)
+
+    side = RightSide(right, is_constant, column_major, narrow_type(rhs))
+    source = cast.operands[0] if (cast := rhs.made_by("tensor.cast")) else rhs
+    if by_columns := in_place(plan, source, axes=(-2, -1)):
+        side = replace(
+            side, column_start=lambda b, column: by_columns((*delinearize(b, batch), 0, column))
+        )
+    gemm = Gemm(
+        computed_as(lhs.element),
+        dims.product(batch),
+        rows,
+        columns,
+        segments=1,
+        run=dims.ceildiv(depth, 2) if paired else depth,
+        left=lambda b, row, segment: locate((*row_index(b, row), 0)),
+        right=paired_rows(side, depth) if paired else side,
+        finish=finish,
+        enabled=1 - few_rows,
+        paired=paired,
+    )
+    schedule_gemm(plan, gemm)
+
+
+def _schedule_dot_products(plan: Plan, op: Op, enabled: Dim) -> None:
+    """Streams a column-major right side through the registers once, as it lies in memory."""
+    lhs, rhs = op.operands
+    batch, (depth, columns) = rhs.shape[:-2], rhs.shape[-2:]
+    row_shape = lhs.shape[len(batch) : -1]
+    count = min(columns, _DOT_COLUMNS) if isinstance(columns, int) else _DOT_COLUMNS
+    shape = (*batch, dims.ceildiv(columns, count), *row_shape)
+    with plan.for_each("dots", dims.product(shape), count * depth, enabled=enabled) as (e, item):
+        k = e.k
+        index = tuple(map(k.opaque, delinearize(item, shape)))
+        outer, strip, row = index[: len(batch)], index[len(batch)], index[len(batch) + 1 :]
+        wanted = [k.opaque(dims.minimum(strip * count + i, columns - 1)) for i in range(count)]
+
+        def factors(at: Dim, lanes: Lanes) -> tuple[Node, list[Node]]:
+            x = e.read(lhs, (*outer, *row, at), lanes)
+            return x, [e.read(rhs, (*outer, at, column), lanes) for column in wanted]
+
+        sums = k.array("private", computed_as(lhs.element), count)
+        for i, total in enumerate(dot_products(k, plan, lhs, depth, count, factors)):
+            k.store(sums, i, total)
+        with k.loop(dims.minimum(columns - strip * count, count)) as column:
+            e.finish(k.load(sums, column), (*outer, *row, strip * count + column))
+
+
+def dot_products(
+    k: KernelBuilder,
+    plan: Plan,
+    like: Value,
+    depth: Dim,
+    count: int,
+    factors: Callable[[Dim, Lanes], tuple[Node, list[Node]]],
+) -> list[Node]:
+    """The dot products of one vector with `count` others. `factors` reads a piece of each."""
+    width = plan.machine.lanes(like.element)
+    sums = [k.variable(k.constant(0, computed_as(like.element), width)) for _ in range(count)]
+
+    def one_vector(position: Dim, lanes: Lanes) -> None:
+        x, others = factors(position + lanes.id, lanes)
+        for total, y in zip(sums, others, strict=True):
+            a, b = (masked(k, factor, lanes, 0, width) for factor in (x, y))
+            total.value = k.fma(a, b, total.value)
+
+    for_vectors(k, depth, width, one_vector)
+    return [fold_lanes(k, total.value, "add") for total in sums]

@@ -1,0 +1,112 @@
+"""Collects the kernels, launches and working memory of one executable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from iree_py.element_types import ElementType
+from iree_py.hal.codegen.builder import INDEX, KernelBuilder
+from iree_py.hal.codegen.dispatch import Dispatch, computed_as
+from iree_py.hal.codegen.elements import Elements
+from iree_py.hal.codegen.kernel import Buffer, Kernel, Memory
+from iree_py.hal.compiled import ALIGNMENT, WORKERS, Launch
+from iree_py.ir import dims
+from iree_py.ir.dims import Dim
+
+# Simple operations on one element each. This many take about a microsecond, which is what it
+# costs to hand work to another thread.
+GROUP_STEPS = 8192
+
+THREADS = dims.symbol(WORKERS)
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    widens_halves: bool = True
+
+    def lanes(self, element: ElementType) -> int:
+        """Narrow types get no more lanes than f32, since a kernel mixes its types freely."""
+        return self.vector_bytes // max(computed_as(element).size, 4)
+
+
+class Plan:
+    def __init__(self, dispatch: Dispatch, machine: Machine) -> None:
+        self.dispatch = dispatch
+        self.machine = machine
+        self.kernels: list[Kernel] = []
+        self.launches: list[Launch] = []
+        self.pack_launches: list[Launch] = []
+        self.scratch_bytes: Dim = 0
+        self.worker_scratch_bytes: Dim = 0
+        self.packed_bytes: Dim = 0
+        self._worker_bytes_in_use: Dim = 0
+
+    @contextmanager
+    def launch(
+        self, role: str, grid: Dim, *, enabled: Dim = 1, at_load: bool = False
+    ) -> Iterator[tuple[Elements, Dim]]:
+        """Build the code of one workgroup, given its number. `enabled` is 0 or 1."""
+        name = f"{self.dispatch.name}_{role}{len(self.kernels)}"
+        k = KernelBuilder(name, (*self.dispatch.symbols, WORKERS), self.machine.widens_halves)
+        first, end = (k.let(k.pure(bound, INDEX)) for bound in ("first_group", "end_group"))
+        self._worker_bytes_in_use = 0
+        with k.loop(end, first) as group:
+            yield Elements(k, self.dispatch), k.let(group, grid if isinstance(grid, int) else None)
+        self.kernels.append(k.kernel)
+        launch = Launch(name, k.kernel.bindings, grid * enabled)
+        (self.pack_launches if at_load else self.launches).append(launch)
+        self.worker_scratch_bytes = dims.maximum(
+            self.worker_scratch_bytes, self._worker_bytes_in_use
+        )
+
+    @contextmanager
+    def for_each(
+        self, role: str, items: Dim, steps: Dim, *, enabled: Dim = 1, at_load: bool = False
+    ) -> Iterator[tuple[Elements, Dim]]:
+        """Build the code of one item, of about `steps` steps. Small items share a workgroup."""
+        share = dims.floordiv(GROUP_STEPS, steps + 1) + 1
+        grid = dims.ceildiv(items, share)
+        with self.launch(role, grid, enabled=enabled, at_load=at_load) as (e, group):
+            first = e.k.let(group * share)
+            end = dims.minimum(first + share, items)
+            with e.k.loop(end, first, below=items) as item:
+                yield e, item
+
+    def worker_array(self, element: ElementType, size: Dim) -> Buffer:
+        """Memory of the running thread, for the launch that is being built."""
+        start = self._worker_bytes_in_use
+        self._worker_bytes_in_use += dims.round_up(size * element.size, ALIGNMENT)
+        return Buffer(Memory("worker"), element, start // element.size)
+
+    def scratch_array(self, element: ElementType, size: Dim) -> Buffer:
+        """Memory that passes data from one launch to the next."""
+        start = self.scratch_bytes
+        self.scratch_bytes += dims.round_up(size * element.size, ALIGNMENT)
+        return self.dispatch.scratch(element) + start // element.size
+
+    def packed_array(self, element: ElementType, size: Dim) -> Buffer:
+        """Memory that a launch at load fills, and that is kept."""
+        start = self.packed_bytes
+        self.packed_bytes += dims.round_up(size * element.size, ALIGNMENT)
+        return self.dispatch.packed(element) + start // element.size
+
+
+def read_only(buffer: Buffer) -> Buffer:
+    """The buffer as later launches see it, so that their loads can be shared."""
+    return replace(buffer, memory=replace(buffer.memory, read_only=True))
+
+
+def share_of(k: KernelBuilder, part: Dim, parts: Dim, total: Dim) -> tuple[Dim, Dim]:
+    """The start and the size of one of `parts` nearly equal pieces of `total`."""
+    if parts == 1:
+        return 0, total
+    if isinstance(parts, int) and isinstance(total, int) and total % parts == 0:
+        return part * (total // parts), total // parts
+    start = k.let(part * total // parts)
+    return start, k.let((part + 1) * total // parts - start)

@@ -1,0 +1,113 @@
+"""Softmax and normalisation. A row is computed once, and stays in the cache for later passes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from iree_py.hal.codegen.builder import KernelBuilder
+from iree_py.hal.codegen.cpu.plan import Plan
+from iree_py.hal.codegen.cpu.vectors import fold_lanes, for_vectors, masked
+from iree_py.hal.codegen.dispatch import computed_as
+from iree_py.hal.codegen.elements import Elements, Lanes
+from iree_py.hal.codegen.exponentials import exp_of_nonpositive
+from iree_py.hal.codegen.floats import is_nan
+from iree_py.hal.codegen.indexing import delinearize
+from iree_py.hal.codegen.kernel import Buffer, Node
+from iree_py.ir import dims
+from iree_py.ir.core import Op
+from iree_py.ir.dims import Dim, Shape
+
+_UNROLL = 4  # vectors; an addition's latency would otherwise set the pace
+
+
+def schedule_softmax(plan: Plan, op: Op) -> None:
+    (source,) = op.operands
+    *outer, length = source.shape
+    width = plan.machine.lanes(source.element)
+    with plan.for_each("rows", dims.product(outer), 8 * (length + width)) as (e, item):
+        k, row = e.k, delinearize(item, tuple(outer))
+        weights = plan.worker_array(computed_as(source.element), length + width)
+        scale = softmax_weights(
+            k,
+            weights,
+            length,
+            width,
+            lambda at, lanes: e.read(source, (*row, at + lanes.id), lanes),
+        )
+
+        def normalized(x: Node) -> Node:
+            return k.select(is_nan(k, scale), 0, x * scale) if op["zero_nan"] else x * scale
+
+        _finish_row(e, row, weights, length, width, normalized)
+
+
+def softmax_weights(
+    k: KernelBuilder, weights: Buffer, length: Dim, width: int, read: Callable[[Dim, Lanes], Node]
+) -> Node:
+    """Fill `weights`, up to a whole vector, with exp(x - max(x)). Returns 1 / their sum."""
+    element = weights.element
+    peaks = k.variable(k.constant(-math.inf, element, width))
+
+    def stage(position: Dim, lanes: Lanes) -> None:
+        x = masked(k, read(position, lanes), lanes, -math.inf, width)
+        k.store(weights, position, x)
+        # A NaN need not reach the peak: it reaches the sum by itself.
+        peaks.value = k.at_least(peaks.value, x)
+
+    for_vectors(k, length, width, stage)
+    peak = fold_lanes(k, peaks.value, k.at_least)
+    sums = k.variable(k.constant(0, element, width))
+
+    def exponentiate(position: Dim, lanes: Lanes) -> None:
+        x = exp_of_nonpositive(k, k.load(weights, position, lanes.width) - peak)
+        k.store(weights, position, x)
+        sums.value = sums.value + fold_lanes(k, x, "add", width)
+
+    for_vectors(k, dims.round_up(length, width), width, exponentiate, unroll=2)
+    return 1 / k.at_least(fold_lanes(k, sums.value, "add"), 1)  # only an empty row sums to less
+
+
+def schedule_normalize(plan: Plan, op: Op) -> None:
+    (source,) = op.operands
+    *outer, length = source.shape
+    width, element = plan.machine.lanes(source.element), computed_as(source.element)
+    with plan.for_each("rows", dims.product(outer), 3 * (length + width)) as (e, item):
+        k, row = e.k, delinearize(item, tuple(outer))
+        values = plan.worker_array(element, length + width)
+
+        def mean_of(term: Callable[[Dim, Lanes], Node]) -> Node:
+            sums = k.variable(k.constant(0, element, width))
+
+            def add(position: Dim, lanes: Lanes) -> None:
+                x = masked(k, term(position, lanes), lanes, 0, width)
+                sums.value = sums.value + fold_lanes(k, x, "add", width)
+
+            for_vectors(k, length, width, add, _UNROLL)
+            return fold_lanes(k, sums.value, "add") / k.convert(k.index(length), element)
+
+        def stage(position: Dim, lanes: Lanes) -> Node:
+            x = e.read_vector(source, (*row, position + lanes.id), lanes)
+            k.store(values, position, x)
+            return x if op["center"] else x * x
+
+        def centered(x: Node) -> Node:
+            return x - first_mean if op["center"] else x
+
+        def square(position: Dim, lanes: Lanes) -> Node:
+            x = centered(k.load(values, position, lanes.width))
+            return x * x
+
+        first_mean = mean_of(stage)
+        variance = mean_of(square) if op["center"] else first_mean
+        scale = 1 / k.apply("sqrt", variance + op["epsilon"])
+        _finish_row(e, row, values, length, width, lambda x: centered(x) * scale)
+
+
+def _finish_row(
+    e: Elements, row: Shape, values: Buffer, length: Dim, width: int, last: Callable[[Node], Node]
+) -> None:
+    def one_vector(position: Dim, lanes: Lanes) -> None:
+        e.finish(last(e.k.load(values, position, lanes.width)), (*row, position + lanes.id), lanes)
+
+    for_vectors(e.k, length, width, one_vector)

@@ -1,0 +1,1 @@
+"""The schedules that the cuda and opencl targets share."""

@@ -1,0 +1,55 @@
+"""Products with few rows, whose time goes into reading the rhs.
+
+A team of threads shares four columns and divides the depth, so that even one row keeps the whole
+GPU loading. Nothing goes through shared memory but the sums.
+"""
+
+from __future__ import annotations
+
+from iree_py.hal.codegen.gpu.builder import QUAD
+from iree_py.hal.codegen.gpu.matrices import Layout, Matrix, Product
+from iree_py.hal.codegen.gpu.plan import MAX_THREADS, GpuElements, Plan, power_of_two_for
+from iree_py.hal.codegen.gpu.teams import Team
+from iree_py.hal.codegen.kernel import Node
+from iree_py.ir import dims
+from iree_py.ir.dims import Dim
+
+MOST = 16  # rows
+_ROWS_AT_ONCE = 4
+
+
+def multiply(plan: Plan, product: Product, only_if: Dim) -> None:
+    lhs, rhs = product.lhs, product.rhs
+    rows = power_of_two_for(lhs.outer, _ROWS_AT_ONCE)
+    is_wide = rhs.layout is Layout.ALONG_OUTER  # then neighbouring threads take the columns
+    size = max(power_of_two_for(rhs.depth // (2 * QUAD), 32 if is_wide else MAX_THREADS), rows)
+    threads = max(size, MAX_THREADS if is_wide else 128)
+    teams = threads // size
+    blocks = product.batch, dims.ceildiv(rhs.outer, teams * QUAD), dims.ceildiv(lhs.outer, rows)
+
+    def body(e: GpuElements) -> None:
+        k = e.k
+        team = (Team.interleaved if is_wide else Team.of_neighbours)(k, size)
+        batch, across, down = k.unravel(k.group, blocks)
+        quad = across * teams + team.number
+        sums = [k.variable(k.constant(0, rhs.element, QUAD)) for _ in range(rows)]
+        with k.loop(dims.ceildiv(rhs.depth, QUAD), team.member, size) as deep:
+            block = _block(e, rhs, batch, quad, deep * QUAD)
+            for row, total in enumerate(sums):
+                factors = k.split(lhs.deep_quad(e, batch, down * rows + row, deep * QUAD))
+                for a, b in zip(factors, block, strict=True):
+                    total.value = k.fma(a, b, total.value)
+        total_of = team.combine_each("add", [total.value for total in sums])
+        with k.when(k.less(team.member, rows)):
+            own = k.let(team.member, rows)
+            product.finish(e, total_of(own), batch, down * rows + own, quad * QUAD)
+
+    plan.launch("few_rows", only_if * dims.product(blocks), threads, body)
+
+
+def _block(e: GpuElements, rhs: Matrix, batch: Dim, quad: Dim, step: Dim) -> list[Node]:
+    """Four columns, at each of four steps."""
+    if rhs.layout is not Layout.ALONG_DEPTH:
+        return [rhs.wide_quad(e, batch, quad, step + i) for i in range(QUAD)]
+    columns = [e.k.split(rhs.deep_quad(e, batch, quad * QUAD + i, step)) for i in range(QUAD)]
+    return [e.k.join(lanes) for lanes in zip(*columns, strict=True)]

@@ -1,0 +1,35 @@
+"""Chooses the schedule for a dispatch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from iree_py.hal.codegen.dispatch import Dispatch
+from iree_py.hal.codegen.gpu import attention, ordered, pointwise, products, rows
+from iree_py.hal.codegen.gpu.plan import Plan
+from iree_py.ir.core import Op
+
+_SCHEDULES: dict[str, Callable[[Plan, Op], None]] = {
+    "tensor.matmul": products.matmul,
+    "tensor.conv": products.conv,
+    "tensor.attention": attention.attention,
+    "tensor.softmax": rows.softmax,
+    "tensor.normalize": rows.normalize,
+    "tensor.reduce": rows.reduction,
+    "tensor.window_reduce": pointwise.window_reduce,
+    "tensor.scan": ordered.scan,
+    "tensor.scatter": ordered.scatter,
+    "tensor.argsort": ordered.argsort,
+}
+
+
+def schedule(executable: Op) -> Plan:
+    dispatch = Dispatch.of(executable)
+    plan = Plan(dispatch)
+    if dispatch.result.tensor.size == 0:
+        return plan
+    if dispatch.root is None:
+        pointwise.copy(plan, dispatch.result)
+    else:
+        _SCHEDULES[dispatch.root.name](plan, dispatch.root)
+    return plan

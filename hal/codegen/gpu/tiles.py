@@ -1,0 +1,149 @@
+"""A workgroup's tile of a product: the operands in shared memory, and the sums in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from iree_py.element_types import ElementType
+from iree_py.hal.codegen.gpu.builder import QUAD, GpuBuilder
+from iree_py.hal.codegen.gpu.matrices import Layout, Matrix
+from iree_py.hal.codegen.gpu.plan import GpuElements
+from iree_py.hal.codegen.kernel import Buffer, Node
+from iree_py.ir.dims import Dim
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    depth: int  # of the slices of the operands that are in shared memory at one time
+    thread_rows: int = QUAD
+    thread_columns: int = QUAD
+
+    @property
+    def down(self) -> int:
+        return self.rows // self.thread_rows
+
+    @property
+    def across(self) -> int:
+        return self.columns // self.thread_columns
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across
+
+
+def pitch(width: int) -> int:
+    """Elements from one step of a slice to the next. The padding spreads them over the banks."""
+    return width + QUAD
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Copies `width` by `depth` slices of a matrix to shared memory, where depth is outermost."""
+
+    e: GpuElements
+    matrix: Matrix
+    batch: Dim
+    block: Dim  # which `width` of the outer axis
+    width: int
+    depth: int
+
+    @property
+    def size(self) -> int:
+        return self.depth * pitch(self.width)
+
+    @property
+    def quads(self) -> int:
+        """How many each thread copies."""
+        quads, spare = divmod(self.width * self.depth // QUAD, self.e.k.threads)
+        assert not spare, (self.width, self.depth, self.e.k.threads)
+        return quads
+
+    def _places(self) -> list[tuple[Dim, Dim]]:
+        """The (outer, depth) of each of this thread's quads. Neighbours read neighbours."""
+        k, layout = self.e.k, self.matrix.layout
+        run = {
+            Layout.ALONG_DEPTH: self.depth // QUAD,
+            Layout.ALONG_OUTER: self.width // QUAD,
+            Layout.PANELS: self.depth,
+        }[layout]
+        slow, fast = k.thread // run, k.thread % run
+        lines = [slow + i * (k.threads // run) for i in range(self.quads)]
+        if layout is Layout.ALONG_DEPTH:
+            return [(line, fast * QUAD) for line in lines]
+        if layout is Layout.ALONG_OUTER:
+            return [(fast * QUAD, line) for line in lines]
+        return [(line * QUAD, fast) for line in lines]
+
+    def fetch(self, number: Dim) -> list[Node]:
+        """This thread's share of slice `number`."""
+        e, matrix, quads = self.e, self.matrix, []
+        for outer, depth in self._places():
+            at, step = self.block * self.width + outer, number * self.depth + depth
+            if matrix.layout is Layout.ALONG_DEPTH:
+                quads.append(matrix.deep_quad(e, self.batch, at, step))
+            else:
+                quads.append(matrix.wide_quad(e, self.batch, at // QUAD, step))
+        return quads
+
+    def put(self, shared: Buffer, quads: Sequence[Node]) -> None:
+        k = self.e.k
+        for (outer, depth), quad in zip(self._places(), quads, strict=True):
+            parts = k.split(quad) if self.matrix.layout is Layout.ALONG_DEPTH else [quad]
+            for lane, x in enumerate(parts):
+                k.store(shared, (depth + lane) * pitch(self.width) + outer, x)
+
+
+class Sums:
+    """This thread's part of a tile: for each of its rows, a vector for each four of its columns."""
+
+    def __init__(self, k: GpuBuilder, tile: Tile, element: ElementType) -> None:
+        self.k, self.tile = k, tile
+        # Two neighbouring threads share columns, and two pairs share rows. NVIDIA's shared
+        # memory then serves a warp's vector load in two passes instead of four.
+        pair, self.x, odd = k.unravel(k.thread, (tile.down // 2, tile.across, 2))
+        self.y = 2 * pair + odd
+        zeros = k.constant(0, element, QUAD)
+        quads = range(tile.thread_columns // QUAD)
+        self.rows = [[k.variable(zeros) for _ in quads] for _ in range(tile.thread_rows)]
+
+    def row(self, number: Dim) -> Dim:
+        """Where this thread's row `number` is in the tile."""
+        return (number // QUAD * self.tile.down + self.y) * QUAD + number % QUAD
+
+    def column(self, quad: int) -> Dim:
+        return (quad * self.tile.across + self.x) * QUAD
+
+    def add_product(self, lhs: Buffer, rhs: Buffer) -> None:
+        """Add the product of two slices in shared memory."""
+        k, tile = self.k, self.tile
+        sums = [[variable.value for variable in row] for row in self.rows]
+        for step in range(tile.depth):
+            left, right = lhs + step * pitch(tile.rows), rhs + step * pitch(tile.columns)
+            quads = [k.load(left, self.row(i), QUAD) for i in range(0, tile.thread_rows, QUAD)]
+            columns = [k.load(right, self.column(j), QUAD) for j in range(len(sums[0]))]
+            factors = [x for quad in quads for x in k.split(quad)]
+            sums = [
+                [k.fma(a, b, total) for b, total in zip(columns, row, strict=True)]
+                for a, row in zip(factors, sums, strict=True)
+            ]
+        self._assign(sums)
+
+    @contextmanager
+    def each_row(self) -> Iterator[tuple[Dim, list[tuple[Dim, Node]]]]:
+        """Loop over the rows, giving each one's number and its (column, vector) pairs.
+
+        Registers can't be indexed, so the rows move up by one each time. That keeps the epilogue
+        from being repeated in the code.
+        """
+        with self.k.loop(len(self.rows)) as number:
+            yield number, [(self.column(j), total.value) for j, total in enumerate(self.rows[0])]
+            self._assign([[variable.value for variable in row] for row in self.rows[1:]])
+
+    def _assign(self, sums: Sequence[Sequence[Node]]) -> None:
+        for variables, values in zip(self.rows, sums, strict=False):
+            for variable, x in zip(variables, values, strict=True):
+                variable.value = x

@@ -1,0 +1,1 @@
+"""Targets: from kernels to the binaries that drivers load."""

@@ -1,0 +1,64 @@
+"""From one executable to an ELF object for one kind of processor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from iree_py.hal.codegen.cpu.plan import Machine, Plan
+from iree_py.hal.codegen.cpu.schedules import schedule
+from iree_py.hal.compiled import Binary, CompiledExecutable, Variant
+from iree_py.hal.targets.cpu_printer import CpuPrinter
+from iree_py.ir import dims
+from iree_py.ir.core import Op
+
+
+@dataclass(frozen=True)
+class Processor:
+    variant: Variant
+    llvm_cpu: str
+    machine: Machine
+
+
+def compile_executable(executable: Op, processor: Processor) -> CompiledExecutable:
+    plan = schedule(executable, processor.machine)
+    code = target_machine(processor).emit_object(optimized_module(plan, processor))
+    return CompiledExecutable(
+        (Binary("o", code),),
+        tuple(plan.launches),
+        plan.scratch_bytes,
+        plan.worker_scratch_bytes,
+        tuple(plan.pack_launches),
+        dims.evaluate(plan.packed_bytes, {}),
+    )
+
+
+def optimized_module(plan: Plan, processor: Processor) -> Any:
+    module = ir.Module(plan.dispatch.name)
+    module.triple = processor.variant.triple
+    machine = target_machine(processor)
+    module.data_layout = str(machine.target_data)
+    for kernel in plan.kernels:
+        CpuPrinter(module, kernel).print()
+    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    parsed.verify()
+    # The schedules have already vectorised, unrolled and hoisted, so tidying up is enough.
+    # InstCombine would respell the addresses, and the inner loops would then compute them anew.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return parsed
+
+
+@cache
+def target_machine(processor: Processor) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(processor.variant.triple).create_target_machine(
+        cpu=processor.llvm_cpu, opt=2, reloc="pic", codemodel="small"
+    )

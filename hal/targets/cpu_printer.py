@@ -1,0 +1,117 @@
+"""Prints a kernel for a CPU, with the calling convention of hal/compiled.py."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from iree_py.hal.codegen.kernel import Memory, Node
+from iree_py.hal.compiled import ALIGNMENT
+from iree_py.hal.targets.llvm_printer import (
+    I1,
+    I32,
+    I64,
+    VOID,
+    LlvmPrinter,
+    LlvmValue,
+    mangled,
+    register_type,
+    scalar_type,
+)
+
+_POINTER = ir.PointerType()
+_ATTRIBUTES = (
+    "nounwind",
+    '"no-builtins"',  # a loop must not become a call of memset or memcpy
+    '"min-legal-vector-width"="512"',  # else LLVM splits 512-bit vectors
+)
+_READ, _KEEP_IN_L2, _DATA = I32(0), I32(2), I32(1)
+
+
+class CpuPrinter(LlvmPrinter):
+    def declare_kernel(self) -> Any:
+        signature = ir.FunctionType(VOID, [_POINTER, _POINTER, _POINTER, I64, I64])
+        function = ir.Function(self.module, signature, self.kernel.name)
+        # llvmlite's own `add` knows only the attributes that have no value.
+        set.update(function.attributes, _ATTRIBUTES)
+        function.args[1].add_attribute("noalias")
+        self._bindings = self.kernel.bindings
+        return function
+
+    def _argument(self, position: int, type: Any) -> LlvmValue:
+        slot = self.builder.gep(self.function.args[0], [I64(position)], source_etype=I64)
+        return self.builder.load(slot, typ=type)
+
+    def base_address(self, memory: Memory) -> LlvmValue:
+        if memory.space == "binding":
+            return self._argument(self._bindings.index(memory.index), _POINTER)
+        if memory.space == "worker":
+            return self.function.args[1]
+        assert memory.element is not None
+        array = self.builder.alloca(scalar_type(memory.element), memory.size)
+        array.align, array.type = ALIGNMENT, _POINTER
+        return array
+
+    def print_dim(self, node: Node) -> LlvmValue:
+        return self._argument(len(self._bindings) + node.detail, I64)
+
+    def print_first_group(self, node: Node) -> LlvmValue:
+        return self.function.args[3]
+
+    def print_end_group(self, node: Node) -> LlvmValue:
+        return self.function.args[4]
+
+    def print_fault(self, node: Node) -> None:
+        self.builder.store(I32(node.detail), self.function.args[2])
+
+    def print_dot_halves(self, node: Node, a: LlvmValue, b: LlvmValue) -> LlvmValue:
+        # LLVM knows this pattern as pmaddwd, vpdpwssd or smull.
+        halves, wide = (ir.VectorType(type, 2 * node.lanes) for type in (ir.IntType(16), I32))
+        factors = (self.builder.sext(self.builder.bitcast(x, halves), wide) for x in (a, b))
+        products = self.builder.mul(*factors)
+        even, odd = (
+            self.builder.shuffle_vector(
+                products, products, self._vector([I32(2 * i + half) for i in range(node.lanes)])
+            )
+            for half in (0, 1)
+        )
+        return self.builder.add(even, odd)
+
+    def print_widen_half(self, node: Node, bits: LlvmValue) -> LlvmValue:
+        half = ir.HalfType() if node.lanes == 1 else ir.VectorType(ir.HalfType(), node.lanes)
+        return self.builder.fpext(self.builder.bitcast(bits, half), register_type(node.type))
+
+    def print_prefetch(self, node: Node, offset: LlvmValue) -> None:
+        pointer = self.address(node.detail, offset)
+        self.call("llvm.prefetch.p0", VOID, [pointer, _READ, _KEEP_IN_L2, _DATA])
+
+    def print_load(self, node: Node, offset: LlvmValue, mask: LlvmValue = None) -> LlvmValue:
+        if mask is None and node.operands[0].lanes == 1:
+            return super().print_load(node, offset)
+        type = register_type(node.type)
+        name, pointers, mask = self._masked(node, ("load", "gather"), offset, mask)
+        return self.call(name, type, [pointers, I32(1), mask, ir.Constant(type, None)])
+
+    def print_store(
+        self, node: Node, offset: LlvmValue, x: LlvmValue, mask: LlvmValue = None
+    ) -> None:
+        if mask is None and node.operands[0].lanes == 1:
+            super().print_store(node, offset, x)
+            return
+        name, pointers, mask = self._masked(node, ("store", "scatter"), offset, mask)
+        self.call(name, VOID, [x, pointers, I32(1), mask])
+
+    def _masked(
+        self, node: Node, names: tuple[str, str], offset: LlvmValue, mask: LlvmValue
+    ) -> tuple[str, LlvmValue, LlvmValue]:
+        """The intrinsic for a consecutive or a scattered access, its address, and its mask."""
+        if mask is None:
+            mask = ir.Constant(ir.VectorType(I1, node.lanes), 1)
+        if node.operands[0].lanes == 1:
+            pointer = self.address(node.detail, offset)
+            return f"llvm.masked.{names[0]}.{mangled(node.type)}.p0", pointer, mask
+        base = self.address(node.detail, I64(0))
+        pointers = self.builder.gep(base, [offset], source_etype=scalar_type(node.element))
+        pointers.type = ir.VectorType(_POINTER, node.lanes)
+        return f"llvm.masked.{names[1]}.{mangled(node.type)}.v{node.lanes}p0", pointers, mask

@@ -1,0 +1,50 @@
+"""A target for the GPU schedules: it prints their kernels, and has LLVM emit them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from iree_py.hal.codegen.gpu.schedule import schedule
+from iree_py.hal.codegen.kernel import Kernel
+from iree_py.hal.compiled import Binary, CompiledExecutable, Variant
+from iree_py.hal.targets.emission import Emitter, Format
+from iree_py.hal.targets.gpu_printer import GpuPrinter
+from iree_py.ir.core import Op
+
+_AHEAD = 8  # executables that may wait for LLVM while the next is scheduled
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    variant: Variant
+    printer: type[GpuPrinter]
+    format: Format
+    # The same kernels in other forms, for devices that don't take `format`.
+    fallbacks: Sequence[Callable[[Sequence[Kernel]], Binary]] = ()
+
+    def variants(self, cpus: Sequence[str]) -> list[Variant]:
+        return [self.variant]
+
+    def compile(
+        self, executables: Sequence[Op], variant: Variant, advance: Callable[[], None]
+    ) -> list[CompiledExecutable]:
+        waiting: list[tuple[CompiledExecutable, Future[bytes]]] = []
+        done: list[CompiledExecutable] = []
+
+        def collect(leaving: int) -> None:
+            while len(waiting) > leaving:
+                compiled, code = waiting.pop(0)
+                binaries = (Binary(self.format, code.result()), *compiled.binaries)
+                done.append(replace(compiled, binaries=binaries if compiled.launches else ()))
+                advance()
+
+        with Emitter(self.format, variant.name) as emitter:
+            for plan in map(schedule, executables):
+                code = emitter.submit(plan.dispatch.name, self.printer.module_text(plan.kernels))
+                others = [fallback(plan.kernels) for fallback in self.fallbacks]
+                waiting.append((plan.executable(*others), code))
+                collect(leaving=_AHEAD)
+            collect(leaving=0)
+        return done
