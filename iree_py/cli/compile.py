@@ -1,0 +1,109 @@
+"""Compile a model to a module file."""
+
+from __future__ import annotations
+
+import re
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import Any
+
+import iree_py
+from iree_py.cli.options import add_target_arguments, assignment, dim_size, listed
+from iree_py.cli.output import output_file
+from iree_py.cli.terminal import size
+from iree_py.cli.values import read_values
+from iree_py.errors import ConfigError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .onnx, .mlir, .mlirbc or .pt2 file")
+    add("-o", "--output", type=Path, metavar="FILE", help="the model's name with .irpy by default")
+    add_target_arguments(parser)
+    add("--dim", action="append", default=[], type=dim_size, metavar="NAME=N", help="pin a dim")
+    add("--shape", action="append", default=[], type=_shape, metavar="INPUT=1,n",
+        help="pin or name an input's dims")  # fmt: skip
+    add("--constant", action="append", default=[], metavar="INPUT=VALUE",
+        help="turn an input into a constant")  # fmt: skip
+    add("--only-output", action="append", metavar="NAME", help="compute only these outputs")
+    add("--weights", default="float32", choices=("float32", "bfloat16", "float16", "int8"),
+        help="the type to store large float32 weights in")  # fmt: skip
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--compile-to", choices=("tensor", "flow", "stream", "hal"),
+        help="stop after this stage, and print its IR")  # fmt: skip
+    add("--emit", choices=("llvm-ir", "asm", "c-library"),
+        help="make CPU code that runs with no Python")  # fmt: skip
+
+
+def _shape(text: str) -> tuple[str, list[int | str]]:
+    name, shape = assignment(text)
+    dims = re.split("x" if re.fullmatch(r"\d+(x\d+)+", shape) else ",", shape.strip("[]"))
+    if not all(dim.strip() for dim in dims):
+        raise ArgumentTypeError(f"write a shape as 1,3,height,width, not {shape!r}")
+    return name, [int(dim) if dim.strip().lstrip("-").isdecimal() else dim.strip() for dim in dims]
+
+
+def run(arguments: Namespace) -> int:
+    options: dict[str, Any] = {
+        "targets": listed(arguments.target) or ["llvm-cpu"],
+        "cpus": listed(arguments.cpu) or ["host"],
+        "dims": dict(arguments.dim),
+        "shapes": dict(arguments.shape),
+        "constants": read_values(
+            arguments.constant, [text.partition("=")[0] for text in arguments.constant]
+        ),
+        "outputs": arguments.only_output,
+        "weights": arguments.weights,
+    }
+    output: Path | None = arguments.output
+    if (
+        output is not None
+        and output.exists()
+        and arguments.model.exists()
+        and output.samefile(arguments.model)
+    ):
+        raise ConfigError(f"{output} is the model itself. Give -o another name.")
+    if arguments.compile_to:
+        from iree_py.compiler import lower
+        from iree_py.ir.printer import print_module
+
+        _print(print_module(lower(arguments.model, arguments.compile_to, **options)), output)
+        return 0
+    if arguments.emit:
+        _emit(arguments.model, arguments.emit, output, options)
+        return 0
+    output = output or Path(f"{arguments.model.stem}.irpy")
+    if not output.parent.is_dir():
+        raise ConfigError(f"Can't write {output}: there is no folder {output.parent}.")
+    iree_py.compile(arguments.model, **options).save(output)
+    if sys.stderr.isatty():
+        print(f"Wrote {output} ({size(output.stat().st_size)}).", file=sys.stderr)
+    return 0
+
+
+def _emit(model: Path, form: str, output: Path | None, options: dict[str, Any]) -> None:
+    from iree_py.native_output.library import Library
+
+    if form != "c-library":
+        library = Library(model, model.stem, **options)
+        _print(library.llvm_ir() if form == "llvm-ir" else library.assembly(), output)
+        return
+    output = output or Path()
+    stem = output / model.stem if output.is_dir() else Path(str(output).removesuffix(".o"))
+    if not stem.parent.is_dir():
+        raise ConfigError(f"Can't write {stem}.o: there is no folder {stem.parent}.")
+    library = Library(model, stem.name, **options)
+    for suffix, data in (("o", library.object_code()), ("h", library.header().encode())):
+        with output_file(Path(f"{stem}.{suffix}")) as file:
+            file.write(data)
+    with output_file(Path(f"{stem}.weights")) as file:
+        library.write_weights(file)
+
+
+def _print(text: str, output: Path | None) -> None:
+    if output is None or str(output) == "-":
+        sys.stdout.write(text)
+    else:
+        with output_file(output) as file:
+            file.write(text.encode())

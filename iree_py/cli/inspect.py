@@ -1,0 +1,60 @@
+"""Show what a module file holds: its signature, targets and sizes."""
+
+from __future__ import annotations
+
+import re
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import iree_py
+from iree_py.cli.terminal import size, table
+
+if TYPE_CHECKING:
+    from iree_py.module import Module
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("module", type=Path, metavar="FILE", help="a module file")
+    add("--dump", type=Path, metavar="DIR", help="write each .o, .ptx, .spv and .cl there")
+
+
+def run(arguments: Namespace) -> int:
+    module = iree_py.load(arguments.module)
+    signature = [
+        [kind, spec.name, spec.dtype, f"[{', '.join(map(str, spec.dims))}]"]
+        for kind, specs in (("input", module.inputs), ("output", module.outputs))
+        for spec in specs
+    ]
+    variants = []
+    for variant, executables in module.code.items():
+        binaries = {binary for compiled in executables.values() for binary in compiled.binaries}
+        formats = " ".join(sorted({binary.format for binary in binaries}))
+        code_size = size(sum(len(binary.data) for binary in binaries))
+        variants.append([variant.target, variant.name, len(executables), formats, code_size])
+    dispatches = sum(op.name == "stream.dispatch" for op in module.program.main.walk())
+    print(table(["", "name", "type", "dims"], signature), end="\n\n")
+    print(table(["target", "variant", "executables", "formats", "code"], variants), end="\n\n")
+    print(f"dispatches: {dispatches}")
+    print(f"weights: {size(module.weight_bytes)}")
+    print(f"file: {size(arguments.module.stat().st_size)}")
+    if arguments.dump:
+        print(f"wrote {_dump(module, arguments.dump)} files to {arguments.dump}")
+    return 0
+
+
+def _dump(module: Module, folder: Path) -> int:
+    folder.mkdir(parents=True, exist_ok=True)
+    count = 0
+    for variant, executables in module.code.items():
+        for index, (name, compiled) in enumerate(executables.items()):
+            # The index keeps apart names that differ only in what a file name can't hold.
+            stem = f"{variant.target}-{variant.name}-{index:03}-{name}"[:120]
+            for binary in compiled.binaries:
+                plain = (
+                    re.sub(r"[^\w-]", "_", part, flags=re.ASCII) for part in (stem, binary.format)
+                )
+                (folder / ".".join(plain)).write_bytes(binary.data)
+                count += 1
+    return count

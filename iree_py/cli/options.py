@@ -1,0 +1,191 @@
+"""The options that several subcommands share, and what they stand for."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import iree_py
+from iree_py.cli.values import Array, read_values
+from iree_py.configuration import Cluster, Settings, find_file, resolve
+from iree_py.errors import ConfigError
+from iree_py.hal.uri import DeviceUri
+from iree_py.ir.dims import evaluate, symbols
+from iree_py.spelling import did_you_mean
+
+if TYPE_CHECKING:
+    from iree_py.module import Module
+    from iree_py.session import Session
+
+MODEL_SUFFIXES = (".onnx", ".mlir", ".mlirbc", ".pt2")
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, _, value = text.rpartition("=")
+    if not name or not value:
+        raise ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    return name, value
+
+
+def dim_size(text: str) -> tuple[str, int]:
+    name, size = assignment(text)
+    return name, at_least(0)(size)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < least:
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return whole_number
+
+
+def amount(text: str) -> float:
+    if not 0 <= float(text) < np.inf:
+        raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return float(text)
+
+
+def _replicas(text: str) -> int | str:
+    return text if text == "fill" else at_least(1)(text)
+
+
+def _pin(text: str) -> tuple[str, str]:
+    pattern, _, device = text.partition("=")  # a device's options hold more of them
+    if not pattern or not device:
+        raise ArgumentTypeError(f"write PATTERN=URI, not {text!r}")
+    return pattern, device
+
+
+def add_target_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", action="append", metavar="T", help="llvm-cpu, cuda, opencl or all")
+    add("--cpu", action="append", metavar="C", help="host, x86-64-v2, -v3, -v4, aarch64 or all")
+
+
+def listed(values: list[str] | None) -> list[str]:
+    """The items of an option that may be repeated, or given as `a,b`."""
+    return [item.strip() for value in values or () for item in value.split(",") if item.strip()]
+
+
+def add_device_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", action="append", metavar="URI", help="such as cpu://?threads=2 or cuda://0")
+    add("--config", metavar="FILE", help="the configuration file, in place of iree-py.toml")
+    add("--no-config", dest="config", action="store_const", const=False, help="read none")
+
+
+def add_session_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("module", type=Path, metavar="M", help="a module file, or a model to compile first")
+    add("--input", action="append", default=[], metavar="[NAME=]VALUE",
+        help="'2x2xf32=1 2 3 4', @x.npy, or @all.npz")  # fmt: skip
+    add("--dim", action="append", default=[], type=dim_size, metavar="NAME=N",
+        help="a size to plan for, and to make up inputs with")  # fmt: skip
+    add_device_arguments(parser)
+    add("--pin", action="append", type=_pin, metavar="PATTERN=URI", help="put these nodes there")
+    add("--cluster", metavar="ADDRESS", help="local, auto, host:port, or none")
+    add("--replicas", type=_replicas, metavar="N", help="copies of the model on a cluster, or fill")
+    add("--stages", type=at_least(1), metavar="N", help="pieces to cut the model into on a cluster")
+    add_target_arguments(parser)
+
+
+def device_settings(arguments: Namespace) -> Settings:
+    # Naming the file that was found makes its [cluster] count, which the library would ignore.
+    path, _ = find_file(arguments.config)
+    devices = None if arguments.device is None else listed(arguments.device)
+    settings = resolve(devices=devices, config=path or False)
+    return settings if devices is None else replace(settings, source="--device")
+
+
+def session_settings(arguments: Namespace) -> Settings:
+    settings = device_settings(arguments)
+    flags = {
+        "address": arguments.cluster,
+        "replicas": arguments.replicas,
+        "stages": arguments.stages,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    cluster = None if arguments.cluster == "none" else settings.cluster
+    if arguments.cluster not in (None, "none") or cluster:
+        cluster = replace(cluster or Cluster(), **given)
+    elif given.keys() - {"address"}:
+        raise ConfigError("--replicas and --stages need a cluster: add --cluster local.")
+    return replace(settings, cluster=cluster, pins=dict(arguments.pin or settings.pins))
+
+
+def load_module(arguments: Namespace) -> Module:
+    """Load M, or compile it for the devices that will run it."""
+    if arguments.module.suffix.lower() not in MODEL_SUFFIXES:
+        if arguments.target or arguments.cpu:
+            raise ConfigError("--target and --cpu are for a model; this is a compiled module.")
+        return iree_py.load(arguments.module)
+    settings = session_settings(arguments)
+    targets = listed(arguments.target) or _targets_for(settings)
+    return iree_py.compile(
+        arguments.module, targets=targets, cpus=listed(arguments.cpu) or ["host"]
+    )
+
+
+def _targets_for(settings: Settings) -> list[str]:
+    from iree_py.hal.registry import DRIVERS
+
+    if settings.devices is None:
+        return sorted({"llvm-cpu", *(info.target for info in iree_py.devices() if info.is_gpu)})
+    uris = [DeviceUri.parse(text) for text in settings.devices]
+    if settings.cluster:  # its nodes may have devices that this machine lacks
+        return sorted(
+            {uri.driver if uri.driver in ("cuda", "opencl") else "llvm-cpu" for uri in uris}
+        )
+    drivers = {present.driver for uri in uris for present in uri.expand()}
+    return sorted({info.target for name in drivers for info in DRIVERS[name].devices()}) or [
+        "llvm-cpu"
+    ]
+
+
+def open_session(module: Module, arguments: Namespace) -> Session:
+    settings = session_settings(arguments)
+    return iree_py.Session(
+        module,
+        devices=settings.devices,
+        cluster=settings.cluster,
+        pins=settings.pins,
+        config=False,
+        plan_for=dict(arguments.dim) or None,
+    )
+
+
+def given_inputs(module: Module, arguments: Namespace) -> dict[str, Array]:
+    return read_values(arguments.input, [spec.name for spec in module.inputs])
+
+
+def given_or_made_up_inputs(module: Module, arguments: Namespace) -> dict[str, Array]:
+    """Without --input: normal floats, and ones for integers, which suit masks and most indices."""
+    if arguments.input:
+        return given_inputs(module, arguments)
+    values = module.program.main.regions[0].arguments
+    sizes = dict.fromkeys(symbols(*(dim for value in values for dim in value.shape)), 1)
+    for name, size in arguments.dim:
+        if name not in sizes:
+            raise ConfigError(f"The model has no dim {name!r}.{did_you_mean(name, sizes)}")
+        sizes[name] = size
+    random = np.random.default_rng(0)
+    inputs = {}
+    for spec, value in zip(module.inputs, values, strict=True):
+        shape = [evaluate(dim, sizes) for dim in value.shape]
+        try:
+            array = (
+                random.standard_normal(shape, np.float32)
+                if value.element.is_float
+                else np.ones(shape, bool)
+            )
+            inputs[spec.name] = np.asarray(array, spec.dtype)
+        except (MemoryError, ValueError):
+            raise ConfigError(f"There is no room for {spec.name!r} with shape {shape}.") from None
+    return inputs

@@ -1,0 +1,119 @@
+"""Run a module or a model on one request, or on a folder of them."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from iree_py.cli import options
+from iree_py.cli.folders import run_folder
+from iree_py.cli.terminal import printable
+from iree_py.cli.trace import add_trace_argument, write_trace
+from iree_py.cli.values import Array, read_values, spell_tensor, write_file
+from iree_py.errors import ConfigError
+from iree_py.files import expand_home
+from iree_py.spelling import did_you_mean
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_session_arguments(parser)
+    add = parser.add_argument
+    add("--output", action="append", default=[], metavar="@FILE",
+        help="@all.npz, an @x.npy for each output, or @FOLDER")  # fmt: skip
+    add("--expected-output", action="append", default=[], metavar="[NAME=]VALUE",
+        help="fail unless the outputs are these")  # fmt: skip
+    add("--tolerance", type=options.amount, default=1e-3, metavar="X",
+        help="of an expected output's largest magnitude (1e-3)")  # fmt: skip
+    add("--timeout", type=options.amount, metavar="SECONDS", help="for each request")
+    add("--resume", action="store_true", help="skip the requests of a folder that have an answer")
+    add_trace_argument(parser)
+
+
+def run(arguments: Namespace) -> int:
+    files = [expand_home(text.removeprefix("@")) for text in arguments.output]
+    sources = [expand_home(text.removeprefix("@")) for text in arguments.input]
+    if any(text and _is_folder(path) for text, path in zip(arguments.input, sources, strict=True)):
+        if len(sources) != 1 or len(files) != 1 or arguments.expected_output or arguments.trace:
+            raise ConfigError(
+                "Run a folder with one --input @REQUESTS and one --output @ANSWERS, and without "
+                "--expected-output or --trace."
+            )
+        return run_folder(sources[0], files[0], arguments)
+    if arguments.resume:
+        raise ConfigError("--resume is for a folder: --input @REQUESTS --output @ANSWERS.")
+
+    module = options.load_module(arguments)
+    names = [spec.name for spec in module.outputs]
+    destinations = _destinations(files, names)
+    inputs = options.given_inputs(module, arguments)
+    expected = read_values(arguments.expected_output, names)
+    if arguments.expected_output and not expected:
+        raise ConfigError("--expected-output holds no array, so nothing would be checked.")
+    with options.open_session(module, arguments) as session:
+        outputs = session.run(inputs, timeout=arguments.timeout)
+        if arguments.trace:
+            write_trace(arguments.trace, session.profile(inputs))
+
+    for path, held in destinations.items():
+        write_file(path, {name: outputs[name] for name in held})
+    if expected:
+        return _compare(outputs, expected, arguments.tolerance)
+    for name in () if files else names:
+        print(f"{printable(name)}: {spell_tensor(outputs[name])}")
+    return 0
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:  # a long list of elements is too long for a name
+        return False
+
+
+def _destinations(files: Sequence[Path], names: Sequence[str]) -> dict[Path, Sequence[str]]:
+    """The outputs that each file is to hold."""
+    suffixes = {path.suffix.lower() for path in files}
+    if suffixes == {".npz"}:
+        return dict.fromkeys(files, names)
+    if not files or (suffixes == {".npy"} and len(set(files)) == len(files) <= len(names)):
+        return {path: [name] for path, name in zip(files, names, strict=False)}
+    raise ConfigError(
+        "--output takes one @FILE.npz, or a different @FILE.npy for each of the outputs "
+        f"{', '.join(map(repr, names))}, in turn."
+    )
+
+
+def _compare(outputs: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float) -> int:
+    status = 0
+    for name, want in expected.items():
+        if name in outputs:
+            matches, verdict = compare_tensor(outputs[name], want, tolerance)
+        else:
+            matches, verdict = False, f"there is no such output.{did_you_mean(name, outputs)}"
+        print(f"{printable(name)}: {verdict}", file=sys.stdout if matches else sys.stderr)
+        status |= not matches
+    return status
+
+
+def compare_tensor(got: Array, want: Array, tolerance: float) -> tuple[bool, str]:
+    """Whether they match, and how closely. NaN and the infinities match only themselves."""
+    if got.shape != want.shape:
+        return False, f"MISMATCH: the shape is {list(got.shape)}, not {list(want.shape)}"
+    if want.dtype.kind in "SUcMm" or want.dtype.name.startswith("void"):
+        return False, f"MISMATCH: the expected output holds {want.dtype}, not real numbers"
+    have, need = got.astype(np.longdouble), want.astype(np.longdouble)
+    same = (have == need) | (np.isnan(have) & np.isnan(need))
+    with np.errstate(invalid="ignore"):
+        errors = np.where(same, 0, np.where(np.isnan(have - need), np.inf, abs(have - need)))
+    allowed = tolerance * abs(need[np.isfinite(need)]).max(initial=0)
+    worst = errors.max(initial=0)
+    summary = f"off by at most {float(worst):.3g}, where {float(allowed):.3g} is allowed"
+    if worst <= allowed:
+        return True, f"matches: {summary}"
+    index = np.unravel_index(errors.argmax(), errors.shape)
+    place = f"at {list(map(int, index))} it is {got[index]!s}, not {want[index]!s}"
+    return False, f"MISMATCH: {summary}; {place}"

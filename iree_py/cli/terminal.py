@@ -1,0 +1,59 @@
+"""Sizes, times, tables and progress, as text for people."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+
+_NUMBER = re.compile(r"(-|[\d.,]+ ?[\w%/]*)?")
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def printable(name: str) -> str:
+    """A name from a model, with what would act on a terminal or break XML spelt out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Columns of numbers are aligned right, and the others left."""
+    lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]
+    columns = []
+    for column in zip(*lines, strict=True):
+        align = str.rjust if all(map(_NUMBER.fullmatch, column[1:])) else str.ljust
+        width = max(map(len, column))
+        columns.append([align(cell, width) for cell in column])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+class Progress:
+    """A count on standard error: redrawn on a terminal, and a line now and then in a log."""
+
+    def __init__(self, total: int, noun: str) -> None:
+        self._total, self._noun, self._done = total, noun, 0
+        self._started = self._shown = time.monotonic()
+        self._in_place = sys.stderr.isatty()
+
+    def advance(self) -> None:
+        self._done += 1
+        now, finished = time.monotonic(), self._done == self._total
+        if finished or now - self._shown > (0.1 if self._in_place else 10):
+            self._shown, rate = now, self._done / (now - self._started)
+            left = "" if finished else f", {(self._total - self._done) / rate:.0f} s left"
+            text = f"{self._done}/{self._total} {self._noun}, {rate:.1f} a second{left}"
+            # The cursor goes back to the start, so that a message overwrites the count.
+            end = "\n" if finished or not self._in_place else "\r"
+            print(text + "\033[K" * self._in_place, end=end, file=sys.stderr, flush=True)

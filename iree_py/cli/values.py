@@ -1,0 +1,167 @@
+"""Tensors on the command line, in IREE's spelling: `2x2xf32=1 2 3 4`, `@x.npy`, `@all.npz`."""
+
+from __future__ import annotations
+
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iree_py.cli.output import output_file
+from iree_py.element_types import BF16, BOOL, ElementType
+from iree_py.errors import InputError
+from iree_py.files import expand_home
+from iree_py.spelling import did_you_mean
+
+Array: TypeAlias = NDArray[Any]
+
+_TYPE = re.compile(r"((?:\d+x)*)([a-z]+\d*)")
+_ELEMENTS = {
+    spelling: element
+    for element in ElementType
+    for spelling in (str(element), element.numpy_name, "s" * element.is_signed + str(element))
+}
+_MOST_SHOWN = 64  # elements
+
+
+def read_values(texts: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
+    """Read each `[NAME=]VALUE`. Those with no name take the remaining `names`, in order."""
+    named: dict[str, Array] = {}
+    unnamed: list[Array] = []
+    for text in texts:
+        name, value = _split_name(text, names)
+        found = read_file(Path(value[1:])) if value.startswith("@") else parse_tensor(value)
+        if not isinstance(found, dict):
+            if name is None:
+                unnamed.append(found)
+                continue
+            found = {name: found}
+        elif name is not None:
+            if name not in found and len(found) != 1:
+                raise InputError(f"{value[1:]} holds no {name!r}.{did_you_mean(name, found)}")
+            found = {name: found.get(name, next(iter(found.values())))}
+        if twice := found.keys() & named.keys():
+            raise InputError(f"{min(twice)!r} is given twice.")
+        named |= found
+    remaining = [name for name in names if name not in named]
+    if len(unnamed) > len(remaining):
+        raise InputError(f"There are too many values for {', '.join(map(repr, names)) or 'none'}.")
+    return named | dict(zip(remaining, unnamed, strict=False))
+
+
+def _split_name(text: str, names: Sequence[str]) -> tuple[str | None, str]:
+    if known := [name for name in names if text.startswith(f"{name}=")]:
+        name = max(known, key=len)
+        return name, text[len(name) + 1 :]
+    name, _, value = text.partition("=")
+    is_named = not text.startswith("@") and _split_type(name) is None
+    if is_named and (value.startswith("@") or _split_type(value.partition("=")[0])):
+        return name, value
+    return None, text
+
+
+def _split_type(text: str) -> tuple[tuple[int, ...], ElementType] | None:
+    match = _TYPE.fullmatch(text.strip().lower())
+    if match is None or match[2] not in _ELEMENTS:
+        return None
+    return tuple(map(int, match[1].split("x")[:-1])), _ELEMENTS[match[2]]
+
+
+def parse_tensor(text: str) -> Array:
+    """`2x2xf32=1 2 3 4`. One element fills the tensor, none means zeros, and `@FILE` raw bytes."""
+    type_text, _, contents = text.partition("=")
+    if (found := _split_type(type_text)) is None:
+        raise InputError(
+            f"Can't read the value {text[:80]!r}. Write a type and elements, as in "
+            f"'2x2xf32=1 2 3 4', or a file, as in @x.npy. The types are "
+            f"{', '.join(map(str, ElementType))}."
+        )
+    shape, element = found
+    words = re.findall(r"[^\s,\[\]]+", contents) or ["0"]
+    try:
+        if contents.startswith("@"):
+            return np.fromfile(expand_home(contents[1:]), element.dtype).reshape(shape)
+        if len(words) not in (1, math.prod(shape)):
+            raise ValueError(f"it needs {math.prod(shape)} elements, or one; got {len(words)}")
+        elements = np.array([_number(word, element) for word in words], element.dtype)
+        return elements.reshape(shape) if len(words) > 1 else np.full(shape, elements[0])
+    except (ValueError, OverflowError, MemoryError, OSError) as error:
+        raise InputError(f"Can't read the value of type {type_text}: {error}.") from None
+
+
+def _number(word: str, element: ElementType) -> float | int:
+    if element is BOOL and word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    try:
+        number = float(word) if element.is_float else int(word)
+    except ValueError:
+        raise ValueError(
+            f"{word!r} is not {'a number' if element.is_float else 'an integer'}"
+        ) from None
+    if not element.is_float and not element.lowest <= number <= element.highest:
+        raise ValueError(f"{word} doesn't fit {element}")
+    return number
+
+
+def read_file(path: Path) -> Array | dict[str, Array]:
+    """The array in a .npy file, or the named arrays in a .npz file."""
+    try:
+        with expand_home(path).open("rb") as file:
+            found = np.load(file, allow_pickle=False)
+            if isinstance(found, np.ndarray):
+                return found
+            members = dict(found)
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror or error}.") from None
+    except MemoryError as error:
+        raise InputError(f"Can't read {path}: {error}.") from None
+    # zipfile raises RuntimeError for a member with a password or an unknown compression.
+    except (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{path} is not a whole .npy or .npz file of numbers. Write it with numpy.save or "
+            "numpy.savez."
+        ) from None
+    for name, member in members.items():
+        if not isinstance(member, np.ndarray):
+            raise InputError(f"{name!r} in {path} is not an array. Write it with numpy.savez.")
+    return members
+
+
+def write_file(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write a .npy file of one array, or else a .npz file. NumPy's files can't hold bfloat16."""
+    arrays = {
+        name: array.astype(np.float32) if array.dtype.name == BF16.numpy_name else array
+        for name, array in arrays.items()
+    }
+    with output_file(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, next(iter(arrays.values())))
+            return
+        # np.savez takes names as keywords, and would mistake an output named "file".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+def spell_tensor(array: Array) -> str:
+    """What `parse_tensor` reads, with brackets round the rows; cut short if it is long."""
+    type_text = "x".join([*map(str, array.shape), str(ElementType.of(array.dtype))])
+    shown = array.flat[:_MOST_SHOWN]
+    words = [str(int(x) if array.dtype == bool else x).removesuffix(".0") for x in shown]
+    for axis in range(1, array.ndim):
+        row = math.prod(array.shape[axis:])
+        for start in range(0, len(words), row or 1):
+            words[start] = "[" + words[start]
+            if start + row <= len(words):
+                words[start + row - 1] += "]"
+    return f"{type_text}={' '.join(words).replace('] [', '][')}" + " ..." * (
+        array.size > len(words)
+    )

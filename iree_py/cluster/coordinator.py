@@ -1,0 +1,151 @@
+"""The process that joins Ray for a client, and serves that client's calls until it hangs up.
+
+A call is (number, method, arguments), and its reply is (number, error, result).
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ray
+
+from iree_py.cluster.deployment import Arrays, Deployment, Report, Resources, Survey
+from iree_py.cluster.pipeline import Pipeline
+from iree_py.cluster.private_ray import adopt_orphans, kill_session, reap_children
+from iree_py.cluster.slots import summary
+from iree_py.errors import ClusterError, Error
+
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": "WARNING"}
+
+
+class Coordinator:
+    def __init__(self, pipe: Connection[Any, Any], folder: Path) -> None:
+        self._pipe = pipe
+        self._folder = folder
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._pipeline: Pipeline | None = None
+        self._has_joined = False
+
+    async def start_ray(self, cpus: int) -> Survey:
+        """The client has given this process the private environment."""
+        try:
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                _temp_dir=str(self._folder),
+                **_QUIET,
+            )
+        except Exception as error:
+            raise ClusterError(f"Can't start Ray on this machine: {summary(error)}") from None
+        return _survey()
+
+    async def join_ray(self, address: str, runtime_env: Mapping[str, Any] | None) -> Survey:
+        try:
+            if address != "auto":  # Ray would go on trying for minutes
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port))).close()
+            ray.init(address, runtime_env=runtime_env, **_QUIET)
+        except Exception as error:
+            raise ClusterError(
+                f"Can't join the Ray cluster at {address!r}: {' '.join(str(error).split())[:600]} "
+                "This machine must be one of its nodes (`ray start --address=HOST:PORT`), with the "
+                'same Ray and the same token. The address "local" starts a private Ray.'
+            ) from None
+        self._has_joined = True
+        return _survey()
+
+    async def deploy(self, deployment: Deployment) -> None:
+        self._pipeline = Pipeline(deployment)
+        await self._pipeline.start()
+
+    async def run(self, inputs: Arrays, deadline: float | None) -> Arrays:
+        assert self._pipeline is not None
+        return await self._pipeline.run(inputs, deadline)
+
+    async def report(self, method: str, inputs: Arrays | None) -> list[Report]:
+        assert self._pipeline is not None
+        return await self._pipeline.report(method, inputs)
+
+    def serve(self, client: int) -> NoReturn:
+        """The calls run in this thread, the main one, which is where Ray wants to be started."""
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=self._listen, args=[loop], daemon=True).start()
+        threading.Thread(target=self._follow, args=[client], daemon=True).start()
+        loop.run_forever()
+        self._leave()
+
+    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                loop.call_soon_threadsafe(self._accept, *self._pipe.recv())
+        if self._has_joined:
+            loop.call_soon_threadsafe(loop.stop)
+        else:  # the loop may be stuck in Ray's start, and there is nobody to take leave of
+            self._exit()
+
+    def _follow(self, client: int) -> None:
+        """A fork of the client may hold the pipe open after the client has died."""
+        while os.getppid() == client:
+            time.sleep(1)
+        self._exit()
+
+    def _accept(self, number: int, method: str, arguments: Sequence[Any]) -> None:
+        if method != "cancel":
+            self._tasks[number] = asyncio.create_task(self._answer(number, method, arguments))
+            self._tasks[number].add_done_callback(lambda _: self._tasks.pop(number))
+        elif number in self._tasks:
+            self._tasks[number].cancel()
+
+    async def _answer(self, number: int, method: str, arguments: Sequence[Any]) -> None:
+        failure, result = None, None
+        try:
+            result = await getattr(self, method)(*arguments)
+        except Error as error:
+            failure = error
+        except Exception:
+            failure = ClusterError(f"The coordinator failed:\n{traceback.format_exc()}")
+        with suppress(OSError):
+            self._pipe.send((number, failure, result))
+
+    def _leave(self) -> NoReturn:
+        """Give a cluster that isn't ours its resources back."""
+        try:
+            if self._pipeline is not None:
+                self._pipeline.stop()
+            ray.shutdown()
+        finally:
+            self._exit()
+
+    def _exit(self) -> NoReturn:
+        adopt_orphans()
+        kill_session(os.getpid())
+        reap_children()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        os._exit(0)
+
+
+def _survey() -> Survey:
+    def resources(amounts: Mapping[str, float]) -> Resources:
+        return Resources(*(int(amounts.get(name, 0)) for name in ("CPU", "GPU", "memory")))
+
+    nodes = [resources(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return Survey(tuple(nodes), resources(ray.available_resources()))
+
+
+if __name__ == "__main__":
+    descriptor, client_pid, folder_name = sys.argv[1:]
+    os.set_inheritable(int(descriptor), False)
+    Coordinator(Connection(int(descriptor)), Path(folder_name)).serve(int(client_pid))

@@ -1,0 +1,82 @@
+"""What it takes to start a Ray that talks to nobody else, and to leave nothing of it behind."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import secrets
+import signal
+import site
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+# On any system, this stops Ray from trading 127.0.0.1 for an address that others can reach.
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+# Ray puts sockets about 70 characters below its folder, and a socket's path may have 107.
+_LONGEST_PARENT = 20
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def make_folder() -> Path:
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_PARENT
+    return Path(tempfile.mkdtemp(prefix="irpy-", dir=None if is_short else "/tmp"))
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """The environment for a Ray that stays on loopback, and admits only who has its token."""
+    # Without this file a head node asks the cloud metadata addresses where it is running, even
+    # with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    return inherited | {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        **QUIET,
+        **LOOPBACK,
+        "RAY_enable_worker_prestart": "0",  # else it starts an idle Python for every CPU
+        "RAY_prestart_worker_first_driver": "0",
+    }
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants that lose theirs: a container's init may never reap them."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap_children() -> None:
+    give_up = time.monotonic() + 5
+    with suppress(ChildProcessError):
+        while time.monotonic() < give_up:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                time.sleep(0.01)
+
+
+def kill_session(leader: int) -> None:
+    """Kill all that a child in a new POSIX session has started, and that child, unless it is us.
+
+    Ray's processes make process groups of their own, but stay in the session.
+    """
+    give_up = time.monotonic() + 10
+    while (members := _members(leader)) and time.monotonic() < give_up:
+        for pid in members:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.02)
+
+
+def _members(session: int) -> list[int]:
+    found = []
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+        with suppress(OSError):
+            if pid != os.getpid() and os.getsid(pid) == session:
+                state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+                found += [pid] * (state != b"Z")
+    return found

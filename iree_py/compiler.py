@@ -1,0 +1,174 @@
+"""From a model to a module: the stages in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from numpy.typing import ArrayLike
+
+from iree_py.compile_cache import CacheEntry
+from iree_py.errors import CompileError
+from iree_py.flow import pipeline as flow_pipeline
+from iree_py.frontends import ImportOptions, import_model
+from iree_py.hal.binding import Code, DeviceCode
+from iree_py.hal.compiled import CompiledExecutable, Variant
+from iree_py.hal.pipeline import lower_placed
+from iree_py.hal.registry import TARGETS
+from iree_py.ir import core, plugins
+from iree_py.ir.passes import Pass, run_passes
+from iree_py.module import Module
+from iree_py.progress import Progress
+from iree_py.spelling import did_you_mean
+from iree_py.stream import pipeline as stream_pipeline
+from iree_py.stream.from_flow import convert_to_stream
+from iree_py.tensor import pipeline as tensor_pipeline
+from iree_py.tensor.passes.narrow_weights import NARROW_TYPES, narrow_weights
+
+STAGES = ("tensor", "flow", "stream", "hal")
+
+
+def compile(
+    model: object,
+    *,
+    targets: str | Iterable[str] = ("llvm-cpu",),
+    cpus: str | Iterable[str] = ("host",),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    outputs: Sequence[str] | None = None,
+    weights: str = "float32",
+) -> Module:
+    """Compile a model once, for every size of its named dims. It needs no device.
+
+    Args:
+        model: a path (.onnx, .mlir, .mlirbc, .pt2), an `onnx.ModelProto`, a PyTorch
+            `ExportedProgram` or a JAX `Exported`.
+        targets: any of "llvm-cpu", "cuda" and "opencl", or "all".
+        cpus: "host", or any of "x86-64-v2", "x86-64-v3", "x86-64-v4" and "aarch64", or "all".
+        dims: values for named dims.
+        shapes: for an input, its dims: each a number or a name.
+        constants: values for inputs, which then are inputs no more.
+        outputs: the only outputs to compute.
+        weights: "bfloat16", "float16" or "int8" stores large float32 weights in that type.
+    """
+    variants, narrowing = _variants(targets, cpus), _narrowing(weights)
+    progress = Progress()
+    try:
+        program = _import(model, _options(dims, shapes, constants, outputs), progress)
+        # The cache can't tell when another package's passes or targets have changed.
+        is_ours = not plugins.passes_for(program) and all(
+            variant.target in TARGETS.built_in for variant in variants
+        )
+        entry = None
+        if is_ours and not isinstance(model, core.Module):
+            entry = CacheEntry(program, variants, weights)
+            if (cached := entry.read()) is not None:
+                return cached
+        _simplify(program, narrowing, progress)
+        _fuse(program, progress)
+        code = _generate_code(program, variants, progress)
+    finally:
+        progress.clear()
+    convert_to_stream(program)
+    module = Module(program, code)
+    if entry is not None:
+        entry.write(module)
+    return module
+
+
+def lower(
+    model: object,
+    stage: str,
+    *,
+    targets: str | Iterable[str] = ("llvm-cpu",),
+    cpus: str | Iterable[str] = ("host",),
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    outputs: Sequence[str] | None = None,
+    weights: str = "float32",
+) -> core.Module:
+    """The IR at the end of a stage. That of "hal" is for one thread of the first target."""
+    if stage not in STAGES:
+        raise CompileError(f"There is no stage {stage!r}.{did_you_mean(stage, STAGES)}")
+    variants = _variants(targets, cpus)
+    progress = Progress()
+    try:
+        program = _import(model, _options(dims, shapes, constants, outputs), progress)
+        _simplify(program, _narrowing(weights), progress)
+        if stage != "tensor":
+            _fuse(program, progress)
+        if stage == "stream":
+            run_passes(program, stream_pipeline.PASSES)
+        elif stage == "hal":
+            (executables,) = _generate_code(program, variants[:1], progress).values()
+            convert_to_stream(program)
+            lower_placed(program, [DeviceCode(executables)], {})
+    finally:
+        progress.clear()
+    return program
+
+
+def _import(model: object, options: ImportOptions, progress: Progress) -> core.Module:
+    if isinstance(model, core.Module):
+        return core.Module(model.body.clone({}), model.weights)
+    progress.begin("Reading the model")
+    return import_model(model, options)
+
+
+def _simplify(program: core.Module, last: Sequence[Pass], progress: Progress) -> None:
+    passes = [*plugins.passes_for(program), *tensor_pipeline.PASSES, *last]
+    progress.begin("Simplifying", len(passes))
+    run_passes(program, passes, observer=lambda *_: progress.advance())
+
+
+def _fuse(program: core.Module, progress: Progress) -> None:
+    progress.begin("Fusing", len(flow_pipeline.PASSES))
+    run_passes(program, flow_pipeline.PASSES, observer=lambda *_: progress.advance())
+
+
+def _generate_code(program: core.Module, variants: list[Variant], progress: Progress) -> Code:
+    executables = [op for op in program.body.ops if op.name == "flow.executable"]
+    names = [op["sym_name"] for op in executables]
+    code: dict[Variant, dict[str, CompiledExecutable]] = {}
+    for variant in variants:
+        progress.begin(f"Compiling for {variant.name}", len(executables))
+        compiled = TARGETS[variant.target].compile(executables, variant, progress.advance)
+        code[variant] = dict(zip(names, compiled, strict=True))
+    return code
+
+
+def _options(
+    dims: Mapping[str, int] | None,
+    shapes: Mapping[str, Sequence[int | str]] | None,
+    constants: Mapping[str, ArrayLike] | None,
+    outputs: Sequence[str] | None,
+) -> ImportOptions:
+    for name, option in (("dims", dims), ("shapes", shapes), ("constants", constants)):
+        if option is not None and not isinstance(option, Mapping):
+            raise CompileError(f"{name} must be a dict by name; got {option!r}.")
+    return ImportOptions(dims or {}, shapes or {}, constants or {}, outputs)
+
+
+def _narrowing(weights: str) -> list[Pass]:
+    if weights not in (choices := ["float32", *NARROW_TYPES]):
+        hint = did_you_mean(str(weights), choices)
+        raise CompileError(f"Weights can't be stored as {weights!r}.{hint}")
+    return narrow_weights(NARROW_TYPES[weights]) if weights in NARROW_TYPES else []
+
+
+def _variants(targets: str | Iterable[str], cpus: str | Iterable[str]) -> list[Variant]:
+    names, cpu_names = _names(targets, "targets"), _names(cpus, "cpus")
+    if "all" in names:
+        names = [*TARGETS.built_in, *(name for name in names if name != "all")]
+    return [
+        variant for name in dict.fromkeys(names) for variant in TARGETS[name].variants(cpu_names)
+    ]
+
+
+def _names(option: object, what: str) -> list[str]:
+    is_list = isinstance(option, Iterable) and not isinstance(option, str)
+    items = list(option) if is_list and isinstance(option, Iterable) else [option]
+    if not items or not all(isinstance(item, str) for item in items):
+        raise CompileError(f"{what} must be a name, or a list of at least one; got {option!r}.")
+    return [name.strip().lower() for item in items for name in str(item).split(",")]

@@ -1,0 +1,1 @@
+"""A model as native code that needs no Python: its kernels, the CPU runtime and a C API."""

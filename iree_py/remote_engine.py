@@ -1,0 +1,65 @@
+"""Hands a session's requests to a cluster."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iree_py.cluster.client import ClusterClient
+from iree_py.configuration import Settings
+from iree_py.engine import Outputs
+from iree_py.errors import ClusterError
+from iree_py.hal.events import Event
+from iree_py.hal.execution import Request
+from iree_py.module import Module
+
+
+class RemoteEngine:
+    def __init__(
+        self, module: Module, settings: Settings, plan_for: Mapping[str, int] | None
+    ) -> None:
+        self._names = module.signature.input_names
+        self._is_forked = False
+        self._client = ClusterClient(module, settings, plan_for)
+
+    @property
+    def capacity(self) -> int:
+        return self._client.capacity
+
+    def run(self, request: Request) -> Outputs:
+        future = self.submit(request)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def submit(self, request: Request) -> Future[Outputs]:
+        timeout = None if request.deadline is None else request.deadline - time.monotonic()
+        return self._client.submit(self._arrays(request), timeout)
+
+    def explain(self, request: Request | None) -> dict[str, Any]:
+        return self._client.explain(None if request is None else self._arrays(request))
+
+    def profile(self, request: Request, refine: bool) -> list[Event]:
+        if refine:
+            raise ClusterError("A cluster's plan can't be refined by a profile.")
+        return self._client.profile(self._arrays(request))
+
+    def after_fork(self) -> None:
+        self._is_forked = True
+
+    def close(self) -> None:
+        if not self._is_forked:  # the workers are the parent's
+            self._client.close()
+
+    def _arrays(self, request: Request) -> dict[str, NDArray[Any]]:
+        if self._is_forked:
+            raise ClusterError("A cluster session can't be used after a fork. Open a new one.")
+        if request.keep:
+            raise ClusterError("A cluster can't keep outputs: any worker may get the next request.")
+        return dict(zip(self._names, map(np.asarray, request.inputs), strict=True))
