@@ -1,0 +1,182 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import iree_py
+from tests.cli.conftest import NASTY_NAME
+
+X, IDS = "2x2xf32=1 1 2 0", "2xi64=2 0"
+TWO_CPUS = ["--device", "cpu://?threads=1", "--device", "cpu://?threads=1&memory=1GiB"]
+
+
+def test_compile_pins_dims_and_chooses_outputs(command, model):
+    options = ["--dim", "n=3", "--constant", "ids=2xi64=1 1", "--only-output", "y"]
+    assert command("compile", model, *options).status == 0
+    module = iree_py.load("small.irpy")
+    assert [(spec.name, spec.dims) for spec in module.inputs] == [("x", (3, 2))]
+    assert [spec.name for spec in module.outputs] == ["y"]
+
+
+@pytest.mark.parametrize("stage", ["tensor", "flow", "stream", "hal"])
+def test_each_stage_is_printed_and_read_back(command, model, stage):
+    assert command("compile", model, "--compile-to", stage, "-o", "ir.mlir").status == 0
+    text = Path("ir.mlir").read_text(encoding="utf-8")
+    assert f'"{stage}.' in text
+    assert command("opt", "ir.mlir").out == text
+
+
+def test_run_prints_the_outputs_of_a_module_or_a_model(command, module, model):
+    for source in (module, model):
+        result = command("run", source, "--input", f"ids={IDS}", "--input", X, "--device=cpu")
+        assert result.out == "y: 2x2xf32=[4 6][2 4]\nfile: 2xf32=30 10\n"
+
+
+def test_run_writes_and_checks_files(command, module, request_file):
+    run = ["run", module, "--input", request_file]
+    assert command(*run, "--output", "@out.npz").status == 0
+    assert np.load("out.npz")["file"].tolist() == [30, 10]
+    assert command(*run, "--output", "@y.npy").status == 0
+    assert np.load("y.npy").tolist() == [[4, 6], [2, 4]]
+    assert command(*run, "--expected-output", "@out.npz").status == 0
+
+    wrong = command(*run, "--expected-output", "file=2xf32=30 10.1")
+    assert wrong.status == 1
+    assert "at [1] it is 10.0, not 10.1" in wrong.err
+    assert command(*run, "--expected-output", "file=2xf32=30 10.1", "--tolerance=0.01").status == 0
+    assert command(*run, "--expected-output", "fil=2xf32=30 10").status == 1
+
+
+def test_a_folder_passes_over_bad_requests_and_resumes(command, module):
+    Path("in").mkdir()
+    for index in range(5):
+        np.savez(f"in/{index}.npz", x=np.float32([[index, 0]]), ids=[7 if index == 1 else 0])
+    Path("in/3.npz").write_bytes(b"cut")
+    run = ["run", module, "--input", "@in", "--output", "@out"]
+    first = command(*run)
+    assert (first.status, first.out) == (1, "3 answered, 2 failed, 0 already done.\n")
+    assert "1.npz: InputError" in first.err and "3.npz: InputError" in first.err
+
+    for index in (1, 3):
+        np.savez(f"in/{index}.npz", x=np.float32([[index, 0]]), ids=[0])
+    os.utime("out/0.npz", (0, 0))  # as if its request had changed since
+    second = command(*run, "--resume")
+    assert (second.status, second.out) == (0, "3 answered, 0 failed, 2 already done.\n")
+    assert "3/3 requests" in second.err
+    for index in range(5):
+        assert np.load(f"out/{index}.npz")["y"].tolist() == [[index, 2 * index]]
+
+
+def test_benchmark_makes_up_inputs_and_profiles_by_node(command, module):
+    benchmark = ["benchmark", module, "--dim", "n=5", "--runs", "7", "--profile"]
+    report = json.loads(command(*benchmark, "--json").out)
+    assert report["inputs"] == {"x": [5, 2], "ids": [1]}
+    assert report["runs"] == 7
+    assert 0 < report["latency"]["p50"] <= report["latency"]["p99"]
+    assert NASTY_NAME in [row["node"] for row in report["profile"]]
+    text = command(*benchmark).out
+    assert "requests a second" in text and "\x1b" not in text
+
+
+def test_a_trace_has_a_lane_for_each_device(command, module):
+    pins = ["--pin", f"dense*={TWO_CPUS[1]}", "--pin", f"*={TWO_CPUS[3]}"]
+    assert command("benchmark", module, *TWO_CPUS, *pins, "--runs=1", "--trace=t.json").status == 0
+    events = json.loads(Path("t.json").read_text())["traceEvents"]
+    lanes = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    on_small = {
+        e["name"] == NASTY_NAME: "memory" in lanes[e["tid"]] for e in events if e["ph"] == "X"
+    }
+    assert on_small == {True: False, False: True}
+
+
+@pytest.mark.parametrize("picture", ["plan.svg", "plan.html"])
+def test_explain_draws_names_as_text(command, module, picture):
+    result = command("explain", module, *TWO_CPUS, "--picture", picture)
+    assert "predicted time" in result.out and "memory=1GiB" in result.out
+    elements = list(ElementTree.parse(picture).iter())
+    assert not [element for element in elements if element.tag.endswith("script")]
+    assert any('dense "1" </text><script>&\\x1b[0m/层' in (it.text or "") for it in elements)
+
+
+def test_explain_prints_the_plan_as_json(command, module, request_file):
+    plan = json.loads(command("explain", module, "--input", request_file, "--json").out)
+    assert [device["dispatches"] for device in plan["devices"]] == [2]
+
+
+def test_inspect_shows_the_signature_and_dumps_objects(command, module):
+    lines = [line.split() for line in command("inspect", module, "--dump", "code").out.splitlines()]
+    assert ["input", "x", "float32", "[n,", "2]"] in lines
+    objects = list(Path("code").iterdir())
+    assert objects
+    assert all(path.suffix == ".o" and path.read_bytes()[:4] == b"\x7fELF" for path in objects)
+
+
+def test_devices_says_which_source_won(command, monkeypatch):
+    assert "Selected by default" in command("devices").out
+    Path("iree-py.toml").write_text('devices = "CPU"\n[cluster]\naddress = "auto"')
+    assert "by iree-py.toml: cpu://0\nOn each worker of the cluster" in command("devices").out
+    monkeypatch.setenv("IREE_PY_DEVICES", "cpu://?threads=1")
+    assert "by IREE_PY_DEVICES: cpu://0?threads=1" in command("devices").out
+    assert "by --device: cpu://0\n" in command("devices", "--device", "cpu").out
+    absent = command("devices", "--no-config", "--device", "cpu://9")
+    assert absent.status == 1 and "DeviceError" in absent.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compile", "absent.onnx"], "CompileError: "),
+        (["compile", "MODEL", "-o", "no/such/folder.irpy"], "there is no folder"),
+        (["compile", "MODEL", "-o", "MODEL"], "is the model itself"),
+        (["compile", "MODEL", "--dim", "n"], "write NAME=VALUE"),
+        (["inspect", "MODEL"], "ModuleError: "),
+        (["run", "MODULE", "--input", X], "InputError: "),
+        (["run", "MODULE", "--device", "cpuu"], "Did you mean 'cpu'?"),
+        (["run", "MODULE", "--output", "@out.txt"], "takes one @FILE.npz"),
+        (["run", "MODULE", "--input", "@~no-such-user/x.npy"], "x.npy: No such file"),
+        (["run", "MODULE", "--replicas", "2"], "need a cluster"),
+        (["run", "MODULE", "--input", "@.", "--output", "@out"], "holds no .npz file"),
+        (["benchmark", "MODULE", "--dim", "m=2"], "has no dim 'm'"),
+        (["explain", "MODULE", "--picture", "plan.png"], ".svg or .html"),
+        (["explain", "MODULE", "--picture", "no/plan.svg"], "no/plan.svg: No such file"),
+    ],
+)
+def test_a_mistake_gets_a_message(command, model, module, arguments, message):
+    result = command(*({"MODEL": model, "MODULE": module}.get(word, word) for word in arguments))
+    assert result.status != 0
+    assert message in result.err
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(command, module, request_file):
+    run = ["run", module, "--input", request_file]
+    assert command(*run, "--output", "@~out.npz").status == 0
+    assert Path("~out.npz").exists()
+    assert command(*run, "--expected-output", "@~out.npz").status == 0
+
+
+@pytest.mark.parametrize("option", ["--input", "--expected-output"])
+def test_a_member_that_is_no_array_is_named(command, module, request_file, option):
+    with zipfile.ZipFile("notes.npz", "w") as archive:
+        archive.writestr("y", "text")
+    result = command("run", module, "--input", request_file, option, "@notes.npz")
+    assert result.status == 1 and "'y' in notes.npz is not an array" in result.err
+
+
+def test_running_a_saved_module_imports_no_compiler(module, request_file):
+    arguments = ["-X", "importtime", "-m", "iree_py", "run", module, "--input", request_file]
+    result = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | {"PATH": ""}, capture_output=True, text=True
+    )
+    assert result.stdout.startswith("y: 2x2xf32=[4 6][2 4]"), result.stderr
+    imported = [line.rpartition("|")[2].strip() + "." for line in result.stderr.splitlines()]
+    assert "iree_py.hal.device." in imported
+    ours = ["frontends", "tensor", "flow", "hal.codegen", "hal.targets", "compiler", "cluster"]
+    others = ["onnx", "ray", "pyopencl", "cuda", "torch", "jax", "jaxlib"]
+    banned = tuple(f"{name}." for name in [*(f"iree_py.{name}" for name in ours), *others])
+    assert [name for name in imported if name.startswith(banned)] == []

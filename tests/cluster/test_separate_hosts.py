@@ -1,0 +1,84 @@
+"""Two nodes that share nothing but a wire: each has a network namespace, and files of its own."""
+
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from iree_py.cluster.private_ray import make_folder
+from tests.cluster.nodes import Nodes
+
+pytestmark = pytest.mark.slow
+
+HEAD, WORKER = "10.213.0.1", "10.213.0.2"  # they exist only inside the two namespaces
+CLIENT = """if True:
+    import json, os, sys, iree_py
+    cluster = iree_py.Cluster(os.environ["RAY_ADDRESS"], stages=2, timeout=180)
+    request = json.loads(sys.argv[2])
+    try:
+        with iree_py.Session(iree_py.load(sys.argv[1]), cluster=cluster) as session:
+            y, workers = session.run(request)["y"].tolist(), session.explain(request)["workers"]
+            print(json.dumps({"y": y, "workers": workers}))
+    except iree_py.ClusterError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+@pytest.fixture(scope="module")
+def hosts(missing, chain_file):
+    """Yields the cluster, the command prefix of the head's host, and the client's own folder."""
+    head, worker = (f"irpy-{role}-{os.getpid()}" for role in ("head", "worker"))
+    with ExitStack() as stack:
+        for name in (head, worker):
+            try:
+                ip(f"netns add {name}")
+            except (OSError, subprocess.CalledProcessError):
+                missing("network namespaces need iproute2, and root")
+            stack.callback(ip, f"netns delete {name}")
+        ip(f"link add wire netns {head} type veth peer name wire netns {worker}")
+        for name, address in ((head, HEAD), (worker, WORKER)):
+            ip(f"-n {name} address add {address}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+
+        private = make_folder()
+        stack.callback(shutil.rmtree, private)
+        shutil.copy(chain_file, private)
+        nodes = Nodes()
+        stack.callback(nodes.close)
+        on_head = ["ip", "netns", "exec", head]
+        nodes.add(cpus=0, ip=HEAD, prefix=on_head)
+        # `ip netns exec` makes a mount namespace too, so only this node sees the empty folders.
+        hide = (
+            f'mount -t tmpfs none {private} && mount -t tmpfs none {chain_file.parent} && exec "$@"'
+        )
+        nodes.add(cpus=2, ip=WORKER, prefix=["ip", "netns", "exec", worker, "sh", "-c", hide, "sh"])
+        yield nodes, on_head, private
+
+
+def run_client(hosts, chain, preamble=""):
+    nodes, on_head, private = hosts
+    request = str({name: x.tolist() for name, x in chain.request(4).items()}).replace("'", '"')
+    arguments = preamble + CLIENT, private / "chain.irpy", request
+    return nodes.python(*arguments, prefix=on_head, environment={"TMPDIR": str(private)})
+
+
+def test_stages_reach_a_node_that_cannot_see_the_module(hosts, chain):
+    result = run_client(hosts, chain)
+    chain.check(4, {"y": np.float32(result["y"])})
+    assert [worker["address"] for worker in result["workers"]] == [WORKER, WORKER]
+
+
+def test_another_version_on_a_node_is_refused(hosts, chain):
+    private = hosts[2]
+    (private / "sitecustomize.py").write_text("import iree_py\niree_py.__version__ = '99.0'\n")
+    message = run_client(hosts, chain, f"import sys; sys.path.insert(0, {str(private)!r})\n")
+    assert f"node at {WORKER} has iree-py" in message
+    assert "this client has 99.0" in message

@@ -1,0 +1,234 @@
+"""Sessions that join one real Ray cluster of two nodes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+import psutil
+import pytest
+
+import iree_py
+from iree_py.cli.main import main
+from tests.cluster.nodes import Nodes, free_port, is_alive, is_on, wait_until
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ONE_THREAD = ["cpu://?threads=1"]
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    nodes = Nodes()
+    try:
+        nodes.add(cpus=2)
+        nodes.second = nodes.add(cpus=2)
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in nodes.environment.items():
+                if name.startswith("RAY_"):
+                    patch.setenv(name, value)
+            patch.setenv("RAY_ADDRESS", nodes.address)
+            yield nodes
+    finally:
+        nodes.close()
+
+
+def open_session(nodes, module, devices=ONE_THREAD, **options):
+    cluster = iree_py.Cluster(nodes.address, **{"timeout": 180} | options)
+    return iree_py.Session(module, devices=devices, cluster=cluster)
+
+
+def check_stored_answers(session, folder):
+    cases = [dict(np.load(folder / f"case_{index}.npz")) for index in (0, 1)]
+    for index, outputs in enumerate(session.map(cases)):
+        expected = np.load(folder / f"expected_{index}.npz")
+        assert list(outputs) == list(expected)
+        for name, want in expected.items():
+            np.testing.assert_allclose(outputs[name], want, 0, 1e-3 * abs(want).max(), strict=True)
+            assert outputs[name].flags.writeable
+    return session.explain(cases[0])
+
+
+def test_minilm_in_two_stages_on_two_nodes(nodes, model_folder):
+    module = iree_py.compile(model_folder("minilm") / "model.onnx")
+    with open_session(nodes, module, stages=2) as session:
+        workers = check_stored_answers(session, model_folder("minilm"))["workers"]
+    assert [(worker["replica"], worker["stage"]) for worker in workers] == [(0, 0), (0, 1)]
+    assert workers[0]["node"] != workers[1]["node"]
+    for worker in workers:
+        assert 0 < worker["weight_bytes"] <= 0.8 * module.weight_bytes
+        assert worker["devices"][0]["weight_bytes"] <= 0.8 * module.weight_bytes
+        wait_until(lambda pid=worker["pid"]: not is_alive(pid))
+
+
+def test_gpt2_under_a_cap_that_no_single_worker_could_meet(nodes, model_folder):
+    module = iree_py.compile(model_folder("gpt2") / "model.onnx")
+    cap = 400 << 20
+    assert module.weight_bytes > cap
+    with open_session(nodes, module, [f"cpu://?threads=1&memory={cap}"]) as session:
+        plan = check_stored_answers(session, model_folder("gpt2"))
+    assert len(plan["workers"]) == 2
+    assert all(it["weight_bytes"] + it["transient_bytes"] <= cap for it in plan["devices"])
+
+
+def test_bad_requests_fail_alone_and_the_clients_memory_stays_flat(nodes, chain):
+    with open_session(nodes, chain.module, stages=2) as session:
+        pids = [worker["pid"] for worker in session.explain(chain.request(0))["workers"]]
+        requests = [chain.request(number) for number in range(6)]
+        requests[1]["ids"] = [64, 0]  # for the first stage to find
+        requests[3]["rows"] = [99]  # for the second
+        del requests[4]["rows"]  # for the client
+        for number, result in enumerate(session.map(requests, return_exceptions=True)):
+            if number in (1, 3, 4):
+                assert type(result) is iree_py.InputError
+            else:
+                chain.check(number, result)
+        with pytest.raises(iree_py.Error, match="keep"):
+            session.run(chain.request(0), keep=["y"])
+        assert pids == [worker["pid"] for worker in session.explain(chain.request(0))["workers"]]
+
+    with open_session(nodes, chain.module, replicas=2) as session:
+        (coordinator,) = [
+            p for p in psutil.Process().children() if "iree_py.cluster.coordinator" in p.cmdline()
+        ]
+        request = {"ids": np.zeros(64, np.int64), "rows": np.arange(64)}  # 16 kB comes back
+        memory = {}
+        for number, _ in enumerate(session.map(request for _ in range(10_000)), 1):
+            if number in (2_000, 10_000):
+                memory[number] = psutil.Process().memory_info().rss + coordinator.memory_info().rss
+    assert memory[10_000] - memory[2_000] < 8 << 20
+
+
+def test_a_timeout_stops_an_endless_loop_and_cancelling_drops_what_waits(nodes):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        count (int64 trips, float x) => (float y) {
+            y = Loop(trips, "", x) <body = step (int64 i, bool go, float a) => (bool on, float b) {
+                on = Identity(go)
+                b = Cos(a)
+            }>
+        }
+    """)
+    endless, short = {"trips": 2**62, "x": 0.0}, {"trips": 1, "x": 0.0}
+    with open_session(nodes, iree_py.compile(model)) as session:
+        running = [session.submit(endless, timeout=1) for _ in range(2)]  # as many as it takes
+        waiting = session.submit(endless)
+        assert waiting.cancel()
+        assert not wait([*running, waiting], timeout=120).not_done
+        assert [type(future.exception()) for future in running] == [iree_py.DeadlineError] * 2
+        assert session.run(short, timeout=120)["y"] == 1
+
+
+def test_the_command_traces_every_worker(nodes, chain_file, tmp_path):
+    arguments = ["--input=2xi64=1 2", "--input=1xi64=0", f"--trace={tmp_path}/trace.json"]
+    arguments += [f"--cluster={nodes.address}", "--replicas=fill", "--stages=2"]
+    assert main(["run", str(chain_file), *arguments]) == 0
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    lanes = {event["args"]["name"].partition(":")[0] for event in events if event["ph"] == "M"}
+    assert lanes == {f"replica {r}, stage {s}" for r in (0, 1) for s in (0, 1)}
+
+
+def test_the_users_ray_is_joined_and_left_running_with_its_resources(nodes, chain_file):
+    script = """if True:
+        import json, sys, time, ray, iree_py
+        ray.init()
+        def settle(cpus):
+            while ray.available_resources().get("CPU", 0) != cpus:
+                time.sleep(0.1)
+        module, cluster = iree_py.load(sys.argv[1]), iree_py.Cluster("auto", timeout=180)
+        with iree_py.Session(module, devices="cpu://?threads=2", cluster=cluster):
+            settle(2)
+        settle(4)
+        print(json.dumps(ray.get(ray.remote(lambda: "still here").remote())))
+    """
+    assert nodes.python(script, chain_file) == "still here"
+
+
+def test_ray_data_example(nodes, model_folder, tmp_path):
+    import pyarrow.parquet
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    lines = [
+        f"The number of the day is {number}." + " Really." * (number % 3) for number in range(70)
+    ]
+    (tmp_path / "lines.txt").write_text("\n".join(lines))
+    command = [
+        sys.executable,
+        EXAMPLES / "ray_data_embeddings.py",
+        tmp_path / "lines.txt",
+        tmp_path / "out",
+    ]
+    subprocess.run(command, env=nodes.environment | {"RAY_ADDRESS": nodes.address}, check=True)
+    rows = pyarrow.parquet.read_table(tmp_path / "out").to_pydict()
+    assert sorted(rows["text"]) == sorted(lines)
+
+    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    tokenizer.no_padding()
+    ids = np.array([tokenizer.encode(rows["text"][0]).ids])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    reference = onnxruntime.InferenceSession(model_folder("minilm") / "model.onnx")
+    want = reference.run(None, inputs)[0][0].mean(0)
+    np.testing.assert_allclose(
+        np.ravel(rows["embedding"][0]), want / np.linalg.norm(want), atol=1e-4
+    )
+
+
+def test_ray_serve_example_answers_and_sheds_load(nodes, chain, chain_file):
+    port = free_port()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(request):
+        body = json.dumps({name: np.asarray(x).tolist() for name, x in request.items()}).encode()
+        try:
+            with direct.open(f"http://127.0.0.1:{port}", body, timeout=120) as reply:
+                return reply.status, json.load(reply)
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    command = [
+        sys.executable,
+        EXAMPLES / "ray_serve_endpoint.py",
+        chain_file,
+        f"--port={port}",
+        "--queue=2",
+    ]
+    environment = nodes.environment | {"RAY_ADDRESS": nodes.address}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Listening" in line for line in server.stdout)
+            chain.check(3, {"y": np.float32(post(chain.request(3))[1]["y"])})
+            status, message = post({"ids": [64], "rows": [0]})
+            assert status == 400 and "node" in message
+            heavy = {"ids": [0] * 1000, "rows": range(1000)}
+            with ThreadPoolExecutor(24) as pool:
+                assert {status for status, _ in pool.map(post, [heavy] * 24)} == {200, 503}
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+def test_killing_a_worker_twice_and_then_a_node_loses_and_reorders_nothing(nodes, chain):
+    with open_session(nodes, chain.module, replicas=2, stages=2) as session:
+        for number, outputs in enumerate(session.map(map(chain.request, range(400)))):
+            chain.check(number, outputs)
+            if number % 100 == 40:
+                wait_until(lambda: len(session.explain()["workers"]) == 4)
+                workers = session.explain()["workers"]
+            elif number == 230:
+                nodes.add(cpus=2)  # for the replacements
+            elif number in (50, 150):
+                os.kill(workers[number // 100]["pid"], signal.SIGKILL)
+            elif number == 250:
+                assert sum(is_on(nodes.second, worker["pid"]) for worker in workers) == 2
+                nodes.kill(nodes.second)
+        assert number == 399
+        wait_until(lambda: len(session.explain()["workers"]) == 4)

@@ -1,0 +1,148 @@
+"""The module file: what it keeps, what it refuses, and that old ones still open."""
+
+import io
+import pickle
+import struct
+from dataclasses import replace
+
+import msgpack
+import numpy as np
+import pytest
+import xxhash
+
+import iree_py
+from iree_py.files import DiskCache
+from iree_py.ir.printer import print_module
+from tests import programs
+
+
+@pytest.fixture
+def data():
+    return programs.compiled(programs.lookup).to_bytes()
+
+
+def with_header(data, change):
+    """The file with its header changed, and everything else made to fit."""
+    (length,) = struct.unpack_from("<Q", data, 24)
+    header = msgpack.unpackb(data[32 : 32 + length])
+    change(header)
+    packed = msgpack.packb(header)
+    rest = packed + bytes(-(32 + len(packed)) % 64) + data[-(-(32 + length) // 64) * 64 : -16]
+    body = data[:16] + struct.pack("<QQ", 32 + len(rest) + 16, len(packed)) + rest
+    return body + xxhash.xxh3_128_digest(body)
+
+
+def check_lookup(module):
+    with iree_py.Session(module) as session:
+        assert (session.run([[7], [1.0]])["y"] == programs.TABLE[7]).all()
+
+
+@pytest.mark.parametrize("program", [programs.branch, programs.growing_loop, programs.positions])
+def test_the_program_and_its_code_come_back_the_same(program):
+    module = iree_py.compile(program())
+    again = pickle.loads(pickle.dumps(module))
+    assert again.code == module.code and again.to_bytes() == module.to_bytes()
+    assert print_module(again.program) == print_module(module.program)
+
+
+@pytest.mark.parametrize("path", [None, 5, io.BytesIO(), "a\0", "\ud800"], ids=range(5))
+def test_what_is_no_path_is_refused(path):
+    for use in (programs.compiled(programs.lookup).save, iree_py.load):
+        with pytest.raises(iree_py.ModuleError, match="path"):
+            use(path)
+
+
+def test_any_cut_or_altered_byte_is_refused(data, tmp_path):
+    path = tmp_path / "m.irpy"
+    for position in [*range(70), *range(70, len(data), 101), *range(len(data) - 20, len(data))]:
+        altered = bytearray(data)
+        altered[position] ^= 0x10
+        for damaged in (data[:position], altered, data + bytes(1 + position)):
+            path.write_bytes(damaged)
+            for source in (damaged, path):
+                with pytest.raises(iree_py.ModuleError):
+                    iree_py.load(source)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: b"\x08\x07 an ONNX model", "is not an iree-py module"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (lambda data: data[:8] + b"\x02" + data[9:], "format version 2, .* up to version 1"),
+        (lambda data: data[:24] + struct.pack("<Q", 1 << 60) + data[32:], "cut short or damaged"),
+        (lambda data: with_header(data, lambda h: h.pop("steps")), "not valid"),
+        (
+            lambda data: with_header(data, lambda h: h["weights"][0].update(length=1 << 50)),
+            "outside",
+        ),
+    ],
+)
+def test_the_error_says_what_is_wrong(data, change, message):
+    with pytest.raises(iree_py.ModuleError, match=message):
+        iree_py.load(change(data))
+
+
+def test_a_missing_file_or_folder_is_explained(data, tmp_path):
+    for path in (tmp_path / "absent", tmp_path):
+        with pytest.raises(iree_py.ModuleError, match="Can't read"):
+            iree_py.load(path)
+    with pytest.raises(iree_py.ModuleError, match="Can't write"):
+        iree_py.load(data).save(tmp_path / "absent" / "m.irpy")
+
+
+def test_a_reader_skips_what_it_does_not_know(data):
+    def extend(header):
+        header["new"] = header["steps"][0]["new"] = 1
+        names = header["variants"][0]["code"]
+        newer = {**header["variants"][0], "name": "newer", "rank": 99}
+        header["variants"] += [
+            {**newer, "target": "quantum"},
+            {**newer, "code": {name: {"convention": 7} for name in names}},
+        ]
+
+    check_lookup(iree_py.load(with_header(data, extend)))
+
+
+def test_the_best_variant_that_suits_the_cpu_is_taken():
+    module = programs.compiled(programs.lookup)
+    ((variant, code),) = module.code.items()
+    broken = {name: replace(item, launches=()) for name, item in code.items()}
+    unsuitable = {
+        replace(variant, name="future", features=("avx9000",), rank=99): broken,
+        replace(variant, name="other", triple="riscv64-linux", rank=99): broken,
+    }
+    worse = replace(variant, name="worse", rank=-1)
+    check_lookup(iree_py.Module(module.program, {worse: broken, variant: code, **unsuitable}))
+    with pytest.raises(iree_py.ModuleError, match="future needs avx9000; other is for riscv64"):
+        iree_py.Session(iree_py.Module(module.program, unsuitable))
+
+
+def test_replacing_the_file_harms_neither_a_module_nor_a_session(data, tmp_path):
+    path = tmp_path / "m.irpy"
+    path.write_bytes(data)
+    module = iree_py.load(path)
+    programs.compiled(programs.affine).save(path)
+    check_lookup(module)
+
+    module.save(path)
+    module = iree_py.load(path)
+    with iree_py.Session(module) as session:
+        path.write_bytes(bytes(len(data)))  # in place, as `cp` does
+        assert (session.run([np.arange(50), np.ones(50)])["y"] == programs.TABLE[:50]).all()
+    with pytest.raises(iree_py.ModuleError, match="have changed"):
+        iree_py.Session(module)
+
+
+def test_the_disk_cache_is_bounded_and_ignores_damage(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache = DiskCache("test", limit=1000)
+    cache.put(b"value", "a", "bc")
+    assert cache.get("a", "bc") == b"value" and cache.get("ab", "c") is None
+    (entry,) = cache.folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert cache.get("a", "bc") is None
+    for key in "defghi":
+        cache.put(bytes(300), key)
+    assert 0 < sum(entry.stat().st_size for entry in cache.folder.iterdir()) <= 1000

@@ -1,0 +1,118 @@
+"""What only a process of its own can show: imports, signals, forks, guard pages and caches."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests import programs
+
+PRELUDE = """
+import os, sys, threading, time
+import numpy as np
+import iree_py
+module = iree_py.load(sys.argv[1])
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start_script(program, script, **environment):
+        programs.compiled(program).save(tmp_path / "é model.irpy")
+        return subprocess.Popen(
+            [sys.executable, "-c", PRELUDE + script, tmp_path / "é model.irpy"],
+            env={**os.environ, "PATH": "", **environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    return start_script
+
+
+def output_of(process, status=0):
+    try:
+        output = process.communicate(timeout=120)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output.strip()
+
+
+def test_a_saved_module_runs_without_the_compiler_or_a_cache(start):
+    script = """
+print(iree_py.Session(module).run([[1.0]])["y"])
+ours = ("frontends", "tensor", "flow", "hal.codegen", "hal.targets", "cluster", "compiler")
+banned = {"onnx", "ray", "pyopencl", "cuda", "torch", "jax", *(f"iree_py.{name}" for name in ours)}
+print(sorted(banned & set(sys.modules)))
+"""
+    process = start(programs.affine, script, XDG_CACHE_HOME="/dev/null/unwritable")
+    assert output_of(process) == "[3.]\n[]"
+
+
+def test_ctrl_c_stops_an_endless_loop_and_the_process_ends_with_work_running(start):
+    script = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+session = iree_py.Session(module)
+threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+try:
+    session.run([1 << 62])
+except KeyboardInterrupt:
+    print(session.run([3])["i"])
+future = session.submit([1 << 62])
+while not future.running():
+    time.sleep(0.001)
+"""
+    assert output_of(start(programs.counting_loop, script)) == "3"
+
+
+def test_a_session_works_after_a_fork_in_the_middle_of_runs(start):
+    script = """
+session = iree_py.Session(module, devices=["cpu://?threads=2"])
+x = np.ones((500, 48), np.float32)
+expected = session.submit([x]).result()["y"]
+def forever():
+    while True:
+        session.submit([x]).exception()
+threading.Thread(target=forever, daemon=True).start()
+for _ in range(5):
+    if (child := os.fork()) == 0:
+        results = session.run([x]), session.submit([x]).result()
+        session.close()
+        os._exit(any((result["y"] != expected).any() for result in results))
+    print(os.waitpid(child, 0)[1], end="")
+print(flush=True)
+os._exit(0)
+"""
+    process = start(programs.layers, script, PYTHONWARNINGS="ignore")
+    assert output_of(process) == "00000"
+
+
+@pytest.mark.parametrize(("side", "offset"), [("after", 100), ("before", -1)])
+def test_a_guard_page_stops_a_stray_access(start, side, offset):
+    script = f"""
+import ctypes, resource
+from iree_py.hal.uri import DeviceUri
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+buffer = DeviceUri.parse("cpu://?guard={side}").open().allocator.allocate(100)
+print(len(ctypes.string_at(buffer.host.ctypes.data, 100)), flush=True)
+print(ctypes.c_char.from_address(buffer.host.ctypes.data + {offset}).value)
+"""
+    assert output_of(start(programs.affine, script), -signal.SIGSEGV) == "100"
+
+
+def test_a_full_disk_leaves_the_old_file_whole(start):
+    script = """
+import resource, signal
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+try:
+    module.save(sys.argv[1])
+except iree_py.ModuleError as error:
+    print(str(error).split(": ")[-1], os.listdir(os.path.dirname(sys.argv[1])))
+iree_py.load(sys.argv[1])
+"""
+    assert output_of(start(programs.layers, script)) == "File too large. ['é model.irpy']"
