@@ -46,9 +46,13 @@ def test_the_sizes_reach_the_kernels(name):
 
 
 @each_case
-def test_spirv_is_valid_and_right(name, opencl_uri):
+def test_spirv_is_valid(name):
     for spirv in binaries(compiled(name, "opencl"), "spv"):
         assert not complaints_about_spirv(spirv)
+
+
+@each_case
+def test_opencl_is_right(name, opencl_uri):
     run_case(name, opencl_uri)
 
 
