@@ -4,7 +4,6 @@ import io
 import itertools
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,13 +179,6 @@ def test_batch_norms(tmp_path):
     standard = (x - x.mean((0, 2), keepdims=True)) / np.sqrt(x.var((0, 2), keepdims=True) + 0.5)
     for got in evaluate(import_model(path), [x, scale, offset]):
         assert mismatch(got, standard * scale[:, None] + offset[:, None]) is None
-
-
-@pytest.mark.slow
-def test_the_manuals_example_runs(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "mlir.md").read_text(encoding="utf-8")
-    exec(page.partition("```python\n")[2].partition("```")[0], {})
-    assert capsys.readouterr().out.count("[0.5 0.5]") == 3
 
 
 def test_the_signature_is_in_jaxs_terms(jax):

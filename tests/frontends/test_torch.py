@@ -1,6 +1,5 @@
 """The PyTorch front end and the torch.compile backend, against PyTorch itself."""
 
-import re
 import subprocess
 import sys
 import tomllib
@@ -288,15 +287,6 @@ def test_torch_compile_takes_a_mode_or_options(torch, backend):
         run(mode="max-autotun")
     with pytest.raises(RuntimeError, match="Did you mean 'devices'"):
         run(options={"device": "cpu"})
-
-
-def test_the_examples_in_the_manual_run(torch, backend, capsys):
-    if "iree_py" not in torch.compiler.list_backends():
-        torch._dynamo.register_backend(backend, "iree_py")
-    manual = (CHECKOUT / "docs" / "pytorch.md").read_text(encoding="utf-8")
-    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(example, {})
-    assert capsys.readouterr().out == "torch.Size([5, 4])\ntorch.Size([2, 10, 64])\n"
 
 
 def test_tensors_pass_without_copies(torch):

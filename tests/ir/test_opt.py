@@ -124,17 +124,3 @@ def test_a_broken_dialect_is_named(tmp_path):
     child = python(environment, "-m", "iree_py", "opt", EXAMPLE / "snake.mlir")
     assert "Mend or uninstall iree-py-snake" in child.stderr
     assert "Traceback" not in child.stderr
-
-
-@pytest.mark.parametrize("page", ["ir.md", "mlir.md"])
-def test_the_manuals_text_is_read(opt, page):
-    manual = (EXAMPLE.parents[1] / "docs" / page).read_text(encoding="utf-8")
-    outputs = [opt(text=block).out for block in re.findall(r"(?s)```mlir\n(.*?)```", manual)]
-    assert outputs and all("func.return" in output for output in outputs)
-
-
-def test_the_tutorial_quotes_the_example():
-    tutorial = (EXAMPLE.parents[1] / "docs" / "dialects.md").read_text(encoding="utf-8")
-    source = (EXAMPLE / "snake_dialect.py").read_text()
-    quotes = re.findall(r"(?s)```py\n(.*?)```", tutorial)
-    assert quotes and all(quote in source for quote in quotes)

@@ -1,0 +1,46 @@
+"""The pages of the manual, and the fenced blocks in them.
+
+A comment on the line before a block says why it is not run:
+
+    <!-- not run: it needs a cluster -->
+    <!-- from: examples/dialect/snake_dialect.py -->
+
+The second kind quotes a file that other tests run. An `output` block has what the block before it
+prints, and a `text` block is no code.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+
+_BLOCK = re.compile(r"^(?:<!-- (not run|from): ([^\n]+) -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
+
+
+@dataclass(frozen=True)
+class Block:
+    place: str  # page:line
+    language: str
+    text: str
+    is_run: bool
+    quoted: Path | None
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose(page):
+    return _BLOCK.sub("", read(page))
+
+
+def blocks(page):
+    text, found = read(page), []
+    for match in _BLOCK.finditer(text):
+        mark, detail, language, body = match.groups()
+        line = text.count("\n", 0, match.start(4)) + 1
+        quoted = CHECKOUT / detail if mark == "from" else None
+        found.append(Block(f"{page.name}:{line}", language, body, mark is None, quoted))
+    return found
