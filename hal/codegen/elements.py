@@ -110,6 +110,10 @@ class Elements:
     def load(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> Node:
         """A scalar, consecutive or gathered load, as the offset demands."""
         k = self.k
+        if (step := self._repeating_step(offset, lanes)) is not None:
+            first = offset - step * lanes.id
+            loads = (partial(self.load, buffer, at, lanes) for at in (first + lanes.id, first))
+            return k.choose(k.equal(step, 1), *loads)
         if not k.is_uniform(offset):
             return k.load(buffer, self._first_lane(offset, lanes), lanes.width, lanes.mask)
         if lanes.mask is None or not lanes.may_be_empty:
@@ -150,6 +154,13 @@ class Elements:
         return self.k.all_of(
             _negated(self.below(position, 0, lanes)), self.below(position, size, lanes)
         )
+
+    def _repeating_step(self, offset: Dim, lanes: Lanes) -> Dim | None:
+        """The step from lane to lane, if only a run can tell whether it is 0 or 1."""
+        step = stride_along(offset, lanes.id) if lanes.width > 1 else None
+        if step is None or isinstance(step, int) or not self.k.is_uniform(offset - step * lanes.id):
+            return None
+        return step if dims.provably_le(0, step) and dims.provably_le(step, 1) else None
 
     def _first_lane(self, offset: Dim, lanes: Lanes) -> Dim:
         """The offset of lane 0 if the lanes are consecutive, else that of each lane."""

@@ -27,7 +27,8 @@ from iree_py.tensor import folding
 Operand: TypeAlias = "Value | int | float | Expr | np.generic"
 Axes: TypeAlias = "int | Sequence[int] | None"
 
-_BROADCAST_RULE = (
+REPEAT_RULE = "the sizes must agree to broadcast, or one of them must be 1"
+_EQUAL_RULE = (
     "the sizes must agree to broadcast (to repeat an input along a named dim, pin that axis to 1 "
     "with shapes=)"
 )
@@ -60,6 +61,10 @@ def _differs_from_one(size: Dim) -> Dim:
     return dims.minimum(dims.maximum(size - 1, 1 - size), 1)
 
 
+def _is_empty_only_with(size: Dim, other: Dim) -> bool:
+    return dims.provably_le(dims.minimum(other, 1), size)
+
+
 class TensorBuilder(OpBuilder):
     def __init__(self, module: Module, region: Region | None = None) -> None:
         super().__init__(module.body if region is None else region)
@@ -68,6 +73,7 @@ class TensorBuilder(OpBuilder):
         self._checked: set[tuple[Region, Dim, str, Dim]] = set()
         self._taken_symbols: set[str] | None = None
         self._computed_symbols: set[str] = set()
+        self._joined: dict[Dim, frozenset[Dim]] = {}  # a broadcast's size, and those that met in it
 
     def __enter__(self) -> Self:
         self._tokens.append(ARITHMETIC.set(self.map))
@@ -260,26 +266,29 @@ class TensorBuilder(OpBuilder):
         return x if kept == tuple(shape) else self.pure("tensor.broadcast", [x], shape=tuple(shape))
 
     def _broadcast_step(self, have: Dim, want: Dim) -> Dim:
-        if have != want and self._is_computed(have):
+        if have != want and self.may_repeat(have, want):
             return self.repeating_step(have, want)
-        self.check(have, "eq", want, _BROADCAST_RULE)
+        rule = _EQUAL_RULE if dims.symbols(have, want) else REPEAT_RULE
+        self.check(have, "eq", want, rule)
         return 1
 
     def repeating_step(self, have: Dim, want: Dim) -> Dim:
         """Check that `have` is `want` or 1. Gives a slice's step: 0 if it is 1, else 1."""
         step = _differs_from_one(have)
-        self.check(step * have, "eq", step * want, _BROADCAST_RULE)
-        return step
+        self.check(step * have, "eq", step * want, REPEAT_RULE)
+        return 0 if dims.provably_le(have, 1) else step
 
-    def _is_computed(self, size: Dim) -> bool:
-        return isinstance(size, Expr) and not size.symbols.isdisjoint(self._computed_symbols)
+    def may_repeat(self, size: Dim, other: Dim) -> bool:
+        """Whether `size` may turn out to be a 1 that is repeated to `other`.
+
+        If not, the two are checked to be equal, and later passes know them as one.
+        """
+        if isinstance(size, int):
+            return False
+        return dims.provably_le(size, 1) or not size.symbols.isdisjoint(self._computed_symbols)
 
     def broadcast_shape(self, *shapes: Shape) -> Shape:
-        """For each axis, the simplest size that isn't 1.
-
-        A named dim is taken not to be a 1 that broadcasts, so that two names for one dim cost
-        only a check. A size that depends on data may be such a 1.
-        """
+        """For each axis, the size that the others are repeated to."""
         rank = max(map(len, shapes))
         padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
         return tuple(reduce(self._broadcast_size, sizes) for sizes in zip(*padded, strict=True))
@@ -288,10 +297,21 @@ class TensorBuilder(OpBuilder):
         if one == other or 1 in (one, other):
             return other if one == 1 else one
         one, other = sorted((one, other), key=dims.complexity)
-        if isinstance(one, int) or not (self._is_computed(one) or self._is_computed(other)):
+        if not self.may_repeat(one, other):
             return one
-        # The greater one, unless either is 0.
-        return dims.maximum(one, other) * dims.minimum(dims.minimum(one, other), 1)
+        if not self.may_repeat(other, one):
+            return other
+        # A slice such as x[:1] of the other size is empty only if that one is too.
+        for small, large in ((one, other), (other, one)):
+            if dims.provably_le(small, 1) and _is_empty_only_with(small, large):
+                return large
+        parts = frozenset().union(*(self._joined.get(size, {size}) for size in (one, other)))
+        ordered = sorted(parts, key=str)
+        # The greatest, unless one is 0.
+        joint = reduce(dims.maximum, ordered) * reduce(dims.minimum, [*ordered, 1])
+        if joint not in parts:
+            self._joined[joint] = parts
+        return joint
 
     def broadcast_all(self, values: Sequence[Value]) -> list[Value]:
         shape = self.broadcast_shape(*(x.shape for x in values))

@@ -16,6 +16,7 @@ from iree_py.frontends.onnx import functions, graphs, loading
 from iree_py.frontends.onnx import operators as operators  # fills the registry
 from iree_py.frontends.onnx.node_builder import NodeBuilder
 from iree_py.frontends.onnx.registry import Subgraph, find_lowering
+from iree_py.frontends.onnx.repeats import costly_to_repeat
 from iree_py.frontends.options import DeclaredInput, ImportOptions, begin_main, chosen_outputs
 from iree_py.ir import dims, plugins
 from iree_py.ir.core import Location, Module, Value
@@ -32,7 +33,13 @@ _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticErro
 def import_model(model: Path | onnx.ModelProto, options: ImportOptions) -> Module:
     path = model if isinstance(model, Path) else None
     proto = loading.read_model(model) if isinstance(model, Path) else model
-    return _Importer(proto, path).run(options)
+    rigid: frozenset[str] = frozenset()
+    while True:
+        importer = _Importer(proto, path, rigid)
+        module = importer.run(options)
+        if not (costly := costly_to_repeat(module, importer.b.repeatable)):
+            return module
+        rigid |= costly
 
 
 @dataclass(frozen=True)
@@ -46,10 +53,10 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path | None, rigid: frozenset[str]) -> None:
         self.model, self.path = model, path
         self.title = "the model" if path is None else path.name
-        self.b = NodeBuilder(Module())
+        self.b = NodeBuilder(Module(), rigid)
         self.local_functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.located: CompileError | None = None  # an error that already names its node
 

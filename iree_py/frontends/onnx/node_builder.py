@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from iree_py.element_types import I64
 from iree_py.errors import CompileError
 from iree_py.frontends.onnx.spellings import Spellings
+from iree_py.ir import dims
 from iree_py.ir.core import Module, Value
 from iree_py.ir.dialects import require
 from iree_py.ir.dims import Dim, Shape
@@ -31,8 +32,10 @@ class NeedsConstants(CompileError):
 
 
 class NodeBuilder(TensorBuilder):
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, rigid: frozenset[str] = frozenset()) -> None:
         super().__init__(module)
+        self.rigid = rigid  # symbols that are taken not to be a 1 that broadcasts
+        self.repeatable: set[str] = set()  # those that may be one, and met another size
         self.opset = 0  # of the node's domain
         self.output_count = 0
         self.spellings = Spellings()
@@ -41,6 +44,20 @@ class NodeBuilder(TensorBuilder):
         super().check(lhs, relation, rhs, message)
         if relation == "le" and self.always_runs:
             self.spellings.note_check(lhs, rhs)
+
+    def may_repeat(self, size: Dim, other: Dim) -> bool:
+        """By the standard, any size may. Two that follow from the same dims are taken as equal."""
+        if super().may_repeat(size, other):
+            return True
+        symbols = dims.symbols(size, other)
+        if isinstance(other, int):
+            is_free = dims.symbol_name(size) is not None
+        else:
+            is_free = dims.symbols(size) != other.symbols and not dims.provably_le(2, size)
+        if isinstance(size, int) or not is_free or symbols & self.rigid:
+            return False
+        self.repeatable |= symbols
+        return True
 
     def array(self, x: Value, what: str) -> NDArray[Any]:
         """The elements of an operand that decides a rank or an axis, so must be known now."""

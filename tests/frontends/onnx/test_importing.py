@@ -169,7 +169,7 @@ def test_one_error_lists_every_unsupported_operator_that_is_needed():
         ("y = Transpose<order = [0]>(x)", "don't suit the operator.*order"),
         (
             "t = Transpose(x)  y = Add(x, t)",
-            "the sizes must agree to broadcast .*shapes=.*; got 3 and 2",
+            "the sizes must agree to broadcast, .*; got 3 and 2",
         ),
         ("y = Cast<to = 8>(x)", "the element type string is not supported"),
         ("y = SequenceConstruct(x)", "output 'y' must be a tensor"),
