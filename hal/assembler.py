@@ -17,6 +17,10 @@ from iree_py.ir.dims import Atom, Dim
 from iree_py.stream.stacking import ALIGNMENT
 
 WORKER_SCRATCH_SLOT = -1
+# For each worker, between two looks at the deadline: some 50 ms of a matrix product.
+_PIECE_FLOPS = 1 << 32
+# For each worker in a piece: enough to balance, and a bound for workgroups that count no flops.
+_FEW_GROUPS, _MOST_GROUPS = 4, 1 << 20
 _ATOMS = {"floordiv": Opcode.FLOORDIV, "mod": Opcode.MOD, "min": Opcode.MIN, "max": Opcode.MAX}
 
 
@@ -62,7 +66,7 @@ class Assembly:
         # Each by the position of its stop. A growth has the registers of its slot and its size.
         self.growths: dict[int, tuple[Op, int, int]] = {}
         self.failures: dict[int, Op] = {}  # a check, or a dispatch that set the status word
-        self.polls: dict[int, Op] = {}
+        self.polls: dict[int, Op] = {}  # the dispatch, or the turn of a loop, that each one ends
         self._linkage = linkage
         self._known: ChainMap[Hashable, int] = ChainMap()  # what is computed already, by region
         self._offsets: dict[Value, list[int]] = {}
@@ -70,6 +74,7 @@ class Assembly:
         most = max((len(op.operands) + len(op["dims"]) for op in dispatches), default=0)
         # Workers read the arguments, so those get cache lines of their own.
         self._args = self.code.registers(2 * most + 34) + 16
+        self.code.emit(Opcode.MOVE, bytecode.LAUNCHED, self.code.constant(0))  # if one was stopped
         self._region(function.regions[0])
         self.end = self.code.stop()
 
@@ -138,18 +143,36 @@ class Assembly:
             code.emit(Opcode.MULTIPLY, bytecode.SCRATCH_STRIDE, lines, code.constant(ALIGNMENT))
             code.emit(Opcode.MOVE, bytecode.SCRATCH, slot)
         dims = [self._dim(dim) for dim in op["dims"]]
+        # This also ends the run if a tensor that is never stored has a size that overflows.
+        flops = self._dim(op.attributes.get("flops", 0))
         for kernel, bindings, grid, _ in op["launches"]:
             address = self._dim(self._linkage.kernel(op["executable"], kernel))
             count = self._dim(grid)
+            if ("piece", count, flops) not in self._known:
+                self._known["piece", count, flops] = self._piece(count, flops)
             skip = code.emit(Opcode.JUMP_IF_ZERO, count)
             for index, source in enumerate([*(buffers[i] for i in bindings), *dims, workers]):
                 code.emit(Opcode.MOVE, self._args + index, source)
-            code.emit(Opcode.LAUNCH, address, count, self._args)
+            code.emit(Opcode.MOVE, bytecode.PIECE, self._known["piece", count, flops])
+            launch = code.emit(Opcode.LAUNCH, address, count, self._args)
+            finished = code.emit(Opcode.JUMP_IF_ZERO, bytecode.LAUNCHED)
+            code.emit(Opcode.POLL)
+            code.emit(Opcode.JUMP_IF_ZERO, code.constant(0), launch)
             code.aim_here(skip)
+            code.aim_here(finished)
         if op.attributes.get("faults"):
             status = code.compute(Opcode.LOAD32, bytecode.STATUS)
             self.failures[code.emit(Opcode.STOP_IF_LESS, code.constant(0), status)] = op
         self.polls[code.emit(Opcode.POLL)] = op
+
+    def _piece(self, grid: int, flops: int) -> int:
+        """How much of a grid to launch at a time, so that a long dispatch can be stopped."""
+        constant, compute = self.code.constant, self._compute
+        workers = self._dim(self._linkage.workers)
+        more = compute(Opcode.FLOORDIV, flops, self._dim(self._linkage.workers * _PIECE_FLOPS))
+        shares = compute(Opcode.MULTIPLY, compute(Opcode.ADD, more, constant(1)), workers)
+        share = compute(Opcode.MIN, compute(Opcode.FLOORDIV, grid, shares), constant(_MOST_GROUPS))
+        return compute(Opcode.MULTIPLY, compute(Opcode.ADD, share, constant(_FEW_GROUPS)), workers)
 
     def _conditional(self, op: Op, condition: int) -> None:
         code = self.code

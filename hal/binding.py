@@ -72,7 +72,7 @@ def obstacle(executable: CompiledExecutable, info: DeviceInfo) -> str | None:
 
 def bind_code(module: Module, code: Sequence[DeviceCode]) -> None:
     """Give each dispatch the launches, packed weights and scratch of its device's code."""
-    symbols = {op["sym_name"]: op["symbols"] for op in module.body.ops if not op.regions}
+    declared = {op["sym_name"]: op for op in module.body.ops if not op.regions}
     packed: dict[tuple[int, str, tuple[str, ...]], Value] = {}
     body = module.main.regions[0]
     for outer in body.ops:
@@ -89,7 +89,9 @@ def bind_code(module: Module, code: Sequence[DeviceCode]) -> None:
                 packed[device, name, keys] = builder.op(
                     "stream.packed", (), [type], executable=name, keys=keys, device=device
                 ).result
-            names, values = (*symbols[name], WORKERS), (*op["dims"], code[device].workers)
+            names = (*declared[name]["symbols"], WORKERS)
+            values = (*op["dims"], code[device].workers)
+            op.attributes["flops"] = _substitute(declared[name]["flops"], names, values)
             if code[device].checks_bounds:  # it ends at a guard, and must still start aligned
                 scratch_bytes = round_up(compiled.scratch_bytes, ALIGNMENT)
                 compiled = replace(compiled, scratch_bytes=scratch_bytes)

@@ -10,6 +10,7 @@ from enum import IntEnum
 from iree_py.hal.device import Device
 
 INT64_MAX = (1 << 63) - 1
+OVERFLOW = -1  # what the executor returns, in place of an instruction's number
 
 # Registers that the executor itself reads.
 DEADLINE = 0  # nanoseconds on the monotonic clock. Another thread cancels a run by making it 0.
@@ -19,14 +20,16 @@ STATUS = 3  # the address of the status word
 SCRATCH = 4  # the address of the first worker's scratch
 SCRATCH_STRIDE = 5
 START = 6  # the instruction to begin with
-FIXED_REGISTERS = 8
+PIECE = 7  # the most workgroups that one LAUNCH runs
+LAUNCHED = 8  # how many of a grid have been run, or 0 once all have
+FIXED_REGISTERS = 9
 
 
 class Opcode(IntEnum):
     """An instruction is four int32s: the opcode, then a, b and c, which are mostly registers."""
 
     MOVE = 0  # a = b
-    ADD = 1  # a = b + c. Sums and products saturate, so a size that overflows can't be allocated.
+    ADD = 1  # a = b + c. A sum or a product beyond 64 bits ends the run: kernels would wrap it.
     MULTIPLY = 2
     FLOORDIV = 3  # by zero gives zero, as does MOD
     MOD = 4
@@ -36,7 +39,7 @@ class Opcode(IntEnum):
     LOAD32 = 8
     LOAD64 = 9
     COPY = 10  # c bytes, to the address a from the address b
-    LAUNCH = 11  # the kernel a, over a grid of b, with the registers from c on as its `args`
+    LAUNCH = 11  # the kernel a, over the next piece of a grid of b; its `args` start at register c
     JUMP_IF_ZERO = 12  # if a is zero, go to the instruction numbered b
     STOP_IF_LESS = 13  # if a < b, return to the caller
     POLL = 14  # return to the caller if the deadline has passed or the log is full
@@ -48,6 +51,7 @@ class Bytecode:
     def __init__(self) -> None:
         self.instructions = array("i")
         self.frame = array("q", [0] * FIXED_REGISTERS)
+        self.frame[PIECE] = INT64_MAX
         self._constants: dict[int, int] = {}
 
     def __len__(self) -> int:

@@ -13,15 +13,17 @@ from numpy.typing import NDArray
 
 from iree_py.errors import DeadlineError, DeviceError, InputError, OutOfMemoryError
 from iree_py.hal.buffers import Allocator, Buffer
+from iree_py.hal.bytecode import INT64_MAX
 from iree_py.hal.device_array import DeviceArray
 from iree_py.hal.events import Event
 from iree_py.hal.host_memory import OutputRecycler
 from iree_py.ir.core import Module, Op
-from iree_py.ir.dims import Dim, evaluate, symbols
+from iree_py.ir.dims import ON_INTEGERS, Dim, evaluate, symbols
 
 Tensor: TypeAlias = "NDArray[Any] | DeviceArray"
 
 CLOSED = "The session is closed. Open a new one."
+TOO_LARGE = "The sizes that this request needs overflow 64 bits. Use smaller inputs."
 NOTHING_KEPT: frozenset[int] = frozenset()
 _RECYCLED_BYTES = 1 << 30
 _RECYCLED_RUNS = 6  # whose outputs may be in use at once, and still all come back
@@ -98,10 +100,25 @@ def make_check(check: Op, dims: Mapping[str, int]) -> None:
         raise broken_check(check, dims)
 
 
+def in_64_bits(dim: Dim, dims: Mapping[str, int]) -> int:
+    """Evaluate a dim as the native executor does, since a kernel would wrap a part of it."""
+    total = dim if isinstance(dim, int) else 0
+    for atoms, term in () if isinstance(dim, int) else dim.terms:
+        for atom in atoms:
+            if atom.kind == "symbol":
+                term *= dims[atom.name]
+            else:
+                term *= ON_INTEGERS[atom.kind](*(in_64_bits(arg, dims) for arg in atom.args))
+        total += term
+        if abs(term) > INT64_MAX or abs(total) > INT64_MAX:
+            raise OutOfMemoryError(TOO_LARGE)
+    return total
+
+
 def grow_slot(allocator: Allocator, size: int, headroom: float) -> Buffer:
     """Memory for a slot. One that has had to grow is likely to again, so it gets `headroom`."""
     if size >= 1 << 62:
-        raise OutOfMemoryError("The sizes that this request needs overflow 64 bits.")
+        raise OutOfMemoryError(TOO_LARGE)
     roomy = size + int(size * headroom)
     is_affordable = roomy <= min(allocator.largest, (allocator.capacity - allocator.used) // 2)
     return allocator.allocate(roomy if is_affordable else size)

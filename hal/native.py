@@ -12,11 +12,22 @@ from typing import Any
 
 import numpy as np
 
+from iree_py.errors import OutOfMemoryError
 from iree_py.hal.assembler import Assembly, InProcess
 from iree_py.hal.buffers import Buffer
-from iree_py.hal.bytecode import DEADLINE, LOG, LOG_END, START, STATUS, NativeDevice
+from iree_py.hal.bytecode import (
+    DEADLINE,
+    LAUNCHED,
+    LOG,
+    LOG_END,
+    OVERFLOW,
+    START,
+    STATUS,
+    NativeDevice,
+)
 from iree_py.hal.device_array import DeviceArray, on_host
 from iree_py.hal.execution import (
+    TOO_LARGE,
     Executor,
     Request,
     Tensor,
@@ -58,6 +69,7 @@ class _Lease:
         self.buffers: dict[int, Buffer] = {}  # by address, which follows a buffer through swaps
         self.dims: tuple[int, ...] | None = None
         self.outputs: list[_Outputs] = []
+        self.dispatch_start = 0  # in a profile; nanoseconds
 
 
 class NativeExecutor(Executor):
@@ -137,6 +149,8 @@ class NativeExecutor(Executor):
             position = lease.enter() if request.events is None else self._profiled(lease, request)
             if position == self._assembly.end:
                 return
+            if position == OVERFLOW:
+                raise OutOfMemoryError(TOO_LARGE)
             if position in self._assembly.growths:
                 self._grow(lease, position)
             elif failed := self._assembly.failures.get(position):
@@ -148,6 +162,8 @@ class NativeExecutor(Executor):
     def _grow(self, lease: _Lease, position: int) -> None:
         op, slot, size = self._assembly.growths[position]
         headroom = headroom_for(op) if self._empty_slot(lease, slot) else 0
+        if lease.frame[size] <= self._device.info.memory:  # or else the allocator says why not
+            self._require_memory(lease.outputs, lease.frame[size])
         buffer = grow_slot(self._device.allocator, lease.frame[size], headroom)
         lease.buffers[address_in(buffer)] = buffer
         lease.frame[slot], lease.frame[slot + 1] = address_in(buffer), buffer.size
@@ -175,7 +191,19 @@ class NativeExecutor(Executor):
             if len(self._outputs_by_dims) >= _REMEMBERED_SHAPES:
                 self._outputs_by_dims.clear()
             outputs = self._outputs_by_dims[values] = list(self._possible_outputs(dims))
-        lease.outputs, lease.dims = outputs, values
+        lease.outputs = outputs
+        self._require_memory(outputs, 0)
+        lease.dims = values
+
+    def _require_memory(self, outputs: list[_Outputs], more: int) -> None:
+        """Outputs count against no cap, but the system ends a process that fills its memory."""
+        allocator, memory = self._device.allocator, self._device.info.memory
+        needed = allocator.used + more + sum(each.size * len(each.places) for each in outputs)
+        if needed > memory:
+            raise OutOfMemoryError(
+                f"With its outputs, the request needs {needed:,} bytes, and this machine has "
+                f"{memory:,}. Use smaller inputs."
+            )
 
     def _possible_outputs(self, dims: dict[str, int]) -> Iterator[_Outputs]:
         """Where no such array can exist, the program itself will find the reason."""
@@ -214,15 +242,17 @@ class NativeExecutor(Executor):
         assert request.events is not None
         frame, log = lease.frame, np.ones((_LOG_ENTRIES, 2), np.int64)
         frame[LOG], frame[LOG_END] = address_of(log), address_of(log) + log.nbytes
+        if not (frame[START] and frame[LAUNCHED]):  # or else it goes on with a dispatch
+            lease.dispatch_start = time.monotonic_ns()
         try:
-            start = time.monotonic_ns()
             stop = lease.enter()
             entries = log[: (frame[LOG] - address_of(log)) // log[0].nbytes].tolist()
         finally:
             frame[LOG] = 0
         dims, lane = self._dims(lease), self._device.allocator.name
         for position, end in entries:
-            if (op := self._assembly.polls[position]).name == "hal.dispatch":
-                request.events.append(self.event(op, dims, lane, start / 1e9, end / 1e9))
-            start = end
+            if op := self._assembly.polls.get(position):
+                start, lease.dispatch_start = lease.dispatch_start, end
+                if op.name == "hal.dispatch":
+                    request.events.append(self.event(op, dims, lane, start / 1e9, end / 1e9))
         return stop

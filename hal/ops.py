@@ -108,6 +108,7 @@ def dispatch(
     faults: tuple[str, ...] = (),
     launches: tuple[tuple[str, tuple[int, ...], Dim, int], ...] = (),
     worker_scratch: Dim = 0,
+    flops: Dim = 0,
 ) -> None:
     """Queues launches: each a kernel, the operands it binds, a grid and a workgroup size."""
     _require_buffers(op.operands, len(op.operands))

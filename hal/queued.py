@@ -22,6 +22,7 @@ from iree_py.hal.execution import (
     Request,
     Tensor,
     headroom_for,
+    in_64_bits,
     make_check,
     reported_fault,
 )
@@ -30,7 +31,7 @@ from iree_py.hal.lane import Download, Lane
 from iree_py.hal.ops import device_of, is_buffer
 from iree_py.hal.residents import Residents
 from iree_py.ir.core import Module, Op, Region, Value
-from iree_py.ir.dims import Dim, evaluate
+from iree_py.ir.dims import Dim
 from iree_py.stream.stacking import aligned, block_offsets
 
 _RESOLVED_LATER = ("hal.block", "hal.constant", "hal.packed", "hal.output", "func.return")
@@ -244,6 +245,7 @@ class _Run:
                 yield CopyCommand(spans[0].part(0, size), spans[1].part(0, size))
             return
         dims = tuple(map(self._number, op["dims"]))
+        self._number(op["flops"])  # refuses a tensor that is never stored, if its size overflows
         status = lane.status_word(op if op.attributes.get("faults") else None)
         scratch = None
         if "worker_scratch" in op.attributes:
@@ -353,7 +355,7 @@ class _Run:
         if isinstance(dim, int):
             return dim
         if (number := self._numbers.get(dim)) is None:
-            number = self._numbers[dim] = evaluate(dim, self._dims)
+            number = self._numbers[dim] = in_64_bits(dim, self._dims)
         return number
 
     def _shape(self, value: Value) -> tuple[int, ...]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from numpy.typing import ArrayLike
 
@@ -22,6 +23,7 @@ from iree_py.spelling import did_you_mean
 from iree_py.stream import pipeline as stream_pipeline
 from iree_py.stream.from_flow import convert_to_stream
 from iree_py.tensor import pipeline as tensor_pipeline
+from iree_py.tensor.limits import refuse_oversized
 from iree_py.tensor.passes.narrow_weights import NARROW_TYPES, narrow_weights
 
 STAGES = ("tensor", "flow", "stream", "hal")
@@ -52,8 +54,7 @@ def compile(
         weights: "bfloat16", "float16" or "int8" stores large float32 weights in that type.
     """
     variants, narrowing = _variants(targets, cpus), _narrowing(weights)
-    progress = Progress()
-    try:
+    with _compiling() as progress:
         program = _import(model, _options(dims, shapes, constants, outputs), progress)
         # The cache can't tell when another package's passes or targets have changed.
         is_ours = not plugins.passes_for(program) and all(
@@ -67,12 +68,10 @@ def compile(
         _simplify(program, narrowing, progress)
         _fuse(program, progress)
         code = _generate_code(program, variants, progress)
-    finally:
-        progress.clear()
-    convert_to_stream(program)
-    module = Module(program, code)
-    if entry is not None:
-        entry.write(module)
+        convert_to_stream(program)
+        module = Module(program, code)
+        if entry is not None:
+            entry.write(module)
     return module
 
 
@@ -92,8 +91,7 @@ def lower(
     if stage not in STAGES:
         raise CompileError(f"There is no stage {stage!r}.{did_you_mean(stage, STAGES)}")
     variants = _variants(targets, cpus)
-    progress = Progress()
-    try:
+    with _compiling() as progress:
         program = _import(model, _options(dims, shapes, constants, outputs), progress)
         _simplify(program, _narrowing(weights), progress)
         if stage != "tensor":
@@ -104,16 +102,31 @@ def lower(
             (executables,) = _generate_code(program, variants[:1], progress).values()
             convert_to_stream(program)
             lower_placed(program, [DeviceCode(executables)], {})
+    return program
+
+
+@contextmanager
+def _compiling() -> Iterator[Progress]:
+    progress = Progress()
+    try:
+        yield progress
+    except MemoryError:
+        raise CompileError(
+            "There is not enough memory to compile the model. If it is an ONNX file with large "
+            "weights, save them as external data, which is read a little at a time."
+        ) from None
     finally:
         progress.clear()
-    return program
 
 
 def _import(model: object, options: ImportOptions, progress: Progress) -> core.Module:
     if isinstance(model, core.Module):
-        return core.Module(model.body.clone({}), model.weights)
-    progress.begin("Reading the model")
-    return import_model(model, options)
+        program = core.Module(model.body.clone({}), model.weights)
+    else:
+        progress.begin("Reading the model")
+        program = import_model(model, options)
+    refuse_oversized(program)
+    return program
 
 
 def _simplify(program: core.Module, last: Sequence[Pass], progress: Progress) -> None:

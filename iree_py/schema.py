@@ -124,7 +124,7 @@ class _Encoder:
             "binaries": [{"format": each.format, "data": each.data} for each in item.binaries],
             "launches": list(map(self._launch, item.launches)),
             "pack_launches": list(map(self._launch, item.pack_launches)),
-            "packed_bytes": item.packed_bytes,
+            "packed_bytes": _integer(item.packed_bytes),
             "scratch_bytes": self._dim(item.scratch_bytes),
             "worker_scratch_bytes": self._dim(item.worker_scratch_bytes),
         }
@@ -154,7 +154,7 @@ class _Encoder:
 
 
 def _integer(number: int) -> int:
-    """Sizes saturate at run time, so one beyond 64 bits may be stored as the nearest within."""
+    """A size beyond 64 bits is refused at run time, and so is the nearest one within."""
     return max(-(1 << 63) + 1, min(int(number), (1 << 63) - 1))
 
 

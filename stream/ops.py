@@ -77,11 +77,12 @@ def dispatch(
     device: int = 0,
     launches: tuple[BoundLaunch, ...] = (),
     worker_scratch: Dim = 0,
+    flops: Dim = 0,
 ) -> None:
     """Runs an executable, as `flow.dispatch` does.
 
-    Binding it to its device's code adds `launches`, packed weights as an operand, and scratch
-    as a result, and drops the operands that only the packer reads.
+    Binding it to its device's code adds `launches`, `flops`, packed weights as an operand, and
+    scratch as a result, and drops the operands that only the packer reads.
     """
     _require_resources([*op.operands, *op.results])
     count = len(op.operands) + len(op.results)

@@ -7,7 +7,7 @@ from typing import Any
 
 from iree_py.drivers.cpu.routines import I64, Routine, Word
 from iree_py.hal import bytecode
-from iree_py.hal.bytecode import INT64_MAX, Opcode
+from iree_py.hal.bytecode import Opcode
 
 
 def define_executor(module: Any) -> None:
@@ -55,8 +55,7 @@ class _Instruction:
                 with r.when(r.test(get(c), ">", 0)):
                     r.call("memcpy", get(a), get(b), get(c))
             case Opcode.LAUNCH:
-                fixed = map(get, (bytecode.SCRATCH, bytecode.SCRATCH_STRIDE, bytecode.STATUS))
-                r.call("launch", self._pool, get(a), self._address(c), *fixed, get(b))
+                self._launch(get(a), get(b), self._address(c))
             case Opcode.JUMP_IF_ZERO:
                 with r.when(r.test(get(a), "==", 0)):
                     r.store(b, self._following)
@@ -66,6 +65,15 @@ class _Instruction:
                 self._poll()
             case _:
                 self._set(a, _arithmetic(r, opcode, get(b), get(c)))
+
+    def _launch(self, kernel: Word, grid: Word, args: Word) -> None:
+        r, get = self._r, self._get
+        first = get(bytecode.LAUNCHED)
+        count = r.min(r.sub(grid, first), get(bytecode.PIECE))
+        fixed = map(get, (bytecode.SCRATCH, bytecode.SCRATCH_STRIDE, bytecode.STATUS))
+        r.call("launch", self._pool, kernel, args, *fixed, first, count)
+        end = r.add(first, count)
+        self._set(bytecode.LAUNCHED, r.select(r.test(end, "<", grid), end, 0))
 
     def _poll(self) -> None:
         r = self._r
@@ -100,9 +108,9 @@ def _arithmetic(r: Routine, opcode: Opcode, x: Word, y: Word) -> Word:
     if opcode in (Opcode.ADD, Opcode.MULTIPLY):
         is_sum = opcode is Opcode.ADD
         pair = (r.builder.sadd_with_overflow if is_sum else r.builder.smul_with_overflow)(x, y)
-        is_negative = r.test(x if is_sum else r.builder.xor(x, y), "<", 0)
-        limit = r.select(is_negative, -INT64_MAX, INT64_MAX)
-        return r.select(r.builder.extract_value(pair, 1), limit, r.builder.extract_value(pair, 0))
+        with r.when(r.builder.extract_value(pair, 1)):
+            r.finish(bytecode.OVERFLOW)
+        return r.builder.extract_value(pair, 0)
     is_positive = r.test(y, ">", 0)
     divisor = r.select(is_positive, y, 1)
     quotient, rest = r.div(x, divisor), r.rem(x, divisor)

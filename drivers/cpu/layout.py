@@ -6,7 +6,7 @@ THREADS = 0  # the caller included, which is thread 0
 STOP = 8
 BUSY = _LINE  # set while a caller is using the workers
 # The launch in progress. It may be read only by a thread that has claimed a part of it.
-KERNEL, ARGS, SCRATCH, STRIDE, STATUS, GRID, UNIT = range(2 * _LINE, 2 * _LINE + 7 * 8, 8)
+KERNEL, ARGS, SCRATCH, STRIDE, STATUS, FIRST, COUNT, UNIT = range(2 * _LINE, 2 * _LINE + 8 * 8, 8)
 DONE = 3 * _LINE  # how many units have been run
 SEATS = 4 * _LINE
 

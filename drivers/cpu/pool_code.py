@@ -45,14 +45,15 @@ def _define_work(module: Any) -> None:
             rest = r.select(is_own, r.add(share, count), r.sub(share, r.shl(count, 32)))
             with r.when(r.replace(share, rest, seat, at.SHARE)):
                 start = r.select(is_own, first, r.sub(end, count))
-                unit = r.load(pool, at.UNIT)
+                unit, origin = r.load(pool, at.UNIT), r.load(pool, at.FIRST)
+                reached = r.min(r.mul(r.add(start, count), unit), r.load(pool, at.COUNT))
                 r.call(
                     r.load(pool, at.KERNEL),
                     r.load(pool, at.ARGS),
                     r.add(r.load(pool, at.SCRATCH), r.mul(thread, r.load(pool, at.STRIDE))),
                     r.load(pool, at.STATUS),
-                    r.mul(start, unit),
-                    r.min(r.mul(r.add(start, count), unit), r.load(pool, at.GRID)),
+                    r.add(origin, r.mul(start, unit)),
+                    r.add(origin, reached),
                 )
                 r.store(r.add(r.load(finished), count), finished)
         with r.when(r.test(r.load(finished), "!=", 0)):
@@ -61,18 +62,20 @@ def _define_work(module: Any) -> None:
 
 
 def _define_launch(module: Any) -> None:
-    r = Routine(module, "launch", 7)
-    pool, kernel, args, scratch, stride, status, grid = r.arguments
+    """Run `count` workgroups, from the one numbered `origin`."""
+    r = Routine(module, "launch", 8)
+    pool, kernel, args, scratch, stride, status, origin, count = r.arguments
     threads = r.load(pool, at.THREADS)
-    with r.when(r.test(grid, "<=", 0)):
+    with r.when(r.test(count, "<=", 0)):
         r.finish()
-    with r.when(r.test(r.min(grid, threads), ">", 1)), r.when(r.replace(0, 1, pool, at.BUSY)):
-        unit = r.add(r.shr(grid, 30), 1)  # workgroups; a share counts units in 31 bits
-        units = r.add(r.div(r.sub(grid, 1), unit), 1)
-        fields = (at.KERNEL, at.ARGS, at.SCRATCH, at.STRIDE, at.STATUS, at.GRID, at.UNIT, at.DONE)
-        values = (kernel, args, scratch, stride, status, grid, unit, 0)
+    with r.when(r.test(r.min(count, threads), ">", 1)), r.when(r.replace(0, 1, pool, at.BUSY)):
+        unit = r.add(r.shr(count, 30), 1)  # workgroups; a share counts units in 31 bits
+        units = r.add(r.div(r.sub(count, 1), unit), 1)
+        fields = (at.KERNEL, at.ARGS, at.SCRATCH, at.STRIDE, at.STATUS, at.FIRST, at.COUNT, at.UNIT)
+        values = (kernel, args, scratch, stride, status, origin, count, unit)
         for field, value in zip(fields, values, strict=True):
             r.store(value, pool, field)
+        r.store(0, pool, at.DONE)
         sharers = r.min(threads, units)
         with r.each(sharers) as thread:
             first, end = (r.div(r.mul(units, n), sharers) for n in (thread, r.add(thread, 1)))
@@ -89,7 +92,7 @@ def _define_launch(module: Any) -> None:
         r.release(0, pool, at.BUSY)
         r.finish()
     # There is nothing to share, or another run has the workers.
-    r.call(kernel, args, scratch, status, 0, grid)
+    r.call(kernel, args, scratch, status, origin, r.add(origin, count))
     r.finish()
 
 

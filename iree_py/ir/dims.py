@@ -20,6 +20,7 @@ AtomKind = Literal["symbol", "floordiv", "mod", "min", "max"]
 
 _PROOF_DEPTH = 8
 _CACHE_SIZE = 1 << 15
+_LARGEST_MERGED = 1 << 31  # of two divisors made one; a larger might overflow where neither did
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,7 +187,7 @@ def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
             if atom.kind == "symbol":
                 factor *= values[atom.name]
             else:
-                factor *= _ON_INTEGERS[atom.kind](*(evaluate(arg, values) for arg in atom.args))
+                factor *= ON_INTEGERS[atom.kind](*(evaluate(arg, values) for arg in atom.args))
         total += factor
     return total
 
@@ -205,7 +206,8 @@ def floordiv(dividend: Dim, divisor: Dim) -> Dim:
     inner = as_atom(rest - offset)
     if inner and inner.kind == "floordiv" and (offset == 0 or isinstance(inner.args[1], int)):
         a, b = inner.args
-        return quotient + floordiv(a + offset * b, b * divisor)
+        if all(abs(factor) <= _LARGEST_MERGED for _, factor in terms_of(b * divisor)):
+            return quotient + floordiv(a + offset * b, b * divisor)
     return quotient + from_atom(Atom("floordiv", (rest, divisor)))
 
 
@@ -289,7 +291,7 @@ OPERATIONS: Mapping[str, Callable[[Dim, Dim], Dim]] = {
     "min": minimum,
     "max": maximum,
 }
-_ON_INTEGERS: Mapping[str, Callable[[int, int], int]] = {
+ON_INTEGERS: Mapping[str, Callable[[int, int], int]] = {
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
     "min": min,

@@ -177,6 +177,7 @@ class _Api:
         with r.forever():
             position = r.call("execute", pool, instructions, frame, r.load(start))
             r.leave_if(r.test(position, "==", program.end))
+            self._fail_if(r, r.test(position, "==", bytecode.OVERFLOW), "a size overflows 64 bits")
             growth = r.function.append_basic_block()
             failures = r.builder.switch(position, growth)
             for failed, op in program.failures.items():

@@ -8,7 +8,7 @@ import pytest
 
 from iree_py.drivers.cpu import host
 from iree_py.drivers.cpu.linker import build_runtime
-from iree_py.hal.bytecode import INT64_MAX, Bytecode, Opcode
+from iree_py.hal.bytecode import INT64_MAX, OVERFLOW, Bytecode, Opcode
 from iree_py.hal.device import LaunchCommand
 from iree_py.hal.uri import DeviceUri
 
@@ -24,14 +24,16 @@ MEANINGS = {
 
 
 @pytest.mark.parametrize("opcode", MEANINGS)
-def test_arithmetic_rounds_down_and_saturates(opcode):
-    code, pairs = Bytecode(), list(itertools.product(NUMBERS, repeat=2))
-    results = [code.compute(opcode, code.constant(x), code.constant(y)) for x, y in pairs]
-    code.stop()
+def test_arithmetic_rounds_down_and_stops_at_an_overflow(opcode):
     with closing(DeviceUri("cpu").open()) as device:
-        device.entry(code.instructions, code.frame)()
-    expected = [max(-INT64_MAX, min(MEANINGS[opcode](x, y), INT64_MAX)) for x, y in pairs]
-    assert [code.frame[register] for register in results] == expected
+        for x, y in itertools.product(NUMBERS, repeat=2):
+            code, expected = Bytecode(), MEANINGS[opcode](x, y)
+            result, end = code.compute(opcode, code.constant(x), code.constant(y)), code.stop()
+            stop = device.entry(code.instructions, code.frame)()
+            if -INT64_MAX - 1 <= expected <= INT64_MAX:
+                assert (stop, code.frame[result]) == (end, expected)
+            else:
+                assert stop == OVERFLOW
 
 
 @pytest.mark.parametrize("threads", [1, 2, 11])

@@ -16,6 +16,7 @@ from iree_py.ir.dialects import require
 from iree_py.ir.dims import Dim, Shape
 from iree_py.tensor import folding
 from iree_py.tensor.builder import TensorBuilder
+from iree_py.tensor.limits import MOST_UNROLLED
 
 Ints: TypeAlias = tuple[int, ...]
 # Later opsets turned many attributes into inputs. One lowering takes either.
@@ -89,6 +90,7 @@ class NodeBuilder(TensorBuilder):
         length = x.tensor.size
         if not isinstance(length, int):
             raise self.needs_constant(x, "number of sizes")
+        require(length <= MOST_UNROLLED, f"a list may have up to {MOST_UNROLLED} sizes", length)
         require(x.element.is_integer, "a list of sizes must hold integers", x.type)
         known = self.known(x)
         if known is not None:

@@ -16,6 +16,7 @@ from iree_py.frontends.onnx.registry import Subgraph, lowers
 from iree_py.ir import dims
 from iree_py.ir.core import Value
 from iree_py.ir.dialects import require
+from iree_py.tensor.limits import MOST_UNROLLED
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ def split(
     axis = b.axis(axis, x.rank)
     total = x.shape[axis]
     if sizes is None and not keepdims:
-        return b.unstack(x, axis) if isinstance(total, int) else Stacked(b.move_axis(x, axis, 0))
+        is_few = isinstance(total, int) and total <= MOST_UNROLLED
+        return b.unstack(x, axis) if is_few else Stacked(b.move_axis(x, axis, 0))
     if sizes is not None and sizes.rank and isinstance(sizes.shape[0], int):
         return parts_along(b, x, axis, b.sizes(sizes))
     if sizes is not None and sizes.rank:
@@ -116,7 +118,7 @@ def split(
     else:
         (chunk,) = b.sizes(1 if sizes is None else sizes)
         count = dims.ceildiv(total, chunk)
-    if isinstance(count, int):
+    if isinstance(count, int) and count <= MOST_UNROLLED:
         sizes_of_parts = (*[chunk] * (count - 1), total - chunk * (count - 1))
         return parts_along(b, x, axis, sizes_of_parts) if count else []
     b.check(count * chunk, "eq", total, "parts whose number isn't fixed must be of one size")

@@ -188,6 +188,7 @@ def split(
     num_outputs: int | None = None,
 ) -> tuple[Value, ...]:
     total, count = x.shape[b.axis(axis, x.rank)], num_outputs or b.output_count
+    require(count == b.output_count, "num_outputs must be the number of outputs", count)
     sizes = () if split is None else b.sizes(split)
     if not sizes and num_outputs is None:
         sizes = (total // count,) * count
