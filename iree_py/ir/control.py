@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from iree_py.element_types import BOOL, I64
 from iree_py.ir.core import Op, Region, Value
 from iree_py.ir.dialects import general_op, require
-from iree_py.ir.dims import Dim, symbol_name
+from iree_py.ir.dims import Dim, symbol_name, symbols
 from iree_py.ir.types import TensorType
 
 PREDICATE = TensorType((), BOOL)
@@ -23,11 +23,16 @@ PREDICATE = TensorType((), BOOL)
 def function(
     op: Op, *, sym_name: str, input_names: tuple[str, ...], output_names: tuple[str, ...]
 ) -> None:
-    """A function. Each symbol in its arguments' types is the whole of at least one dim."""
+    """A function. The sizes of its arguments give the values of their symbols."""
     body = op.regions[0]
     require(len(input_names) == len(body.arguments), "every argument needs a name", input_names)
     returned = _terminator(body, "func.return")
     require(len(output_names) == len(returned), "every result needs a name", output_names)
+    for names in (input_names, output_names):
+        require(len(set(names)) == len(names), "no name may be given twice", names)
+    sizes = [size for x in body.arguments if isinstance(x.type, TensorType) for size in x.shape]
+    unset = sorted(symbols(*sizes).difference(map(symbol_name, sizes)))
+    require(not unset, "each symbol must be the whole of some argument's dim", *unset)
 
 
 @general_op("func.return", is_terminator=True)

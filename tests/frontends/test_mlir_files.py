@@ -55,6 +55,27 @@ def test_text_that_names_weights_is_refused(path):
         iree_py.compile(path)
 
 
+@pytest.mark.parametrize(
+    ("first_type", "attributes", "message"),
+    [
+        ("tensor<2xf32>", 'input_names = ["a", "a"]', "no name may be given twice"),
+        ("tensor<2xf32>", 'output_names = ["a", "a"]', "no name may be given twice"),
+        ('tensor<?xf32, ["2 * n"]>', "", "the whole of some argument's dim; got n"),
+    ],
+)
+def test_a_signature_that_no_request_could_fill_is_refused(path, first_type, attributes, message):
+    arguments = f"%x: {first_type}, %y: tensor<2xf32>"
+    path.write_text(f"func.func @main({arguments}) attributes {{{attributes}}} {{ return %x, %y }}")
+    with pytest.raises(iree_py.CompileError, match=message):
+        iree_py.compile(path)
+
+
+def test_a_comment_does_not_choose_the_front_end(path):
+    text = print_module(lower(path, "tensor"))
+    path.write_text(f"// jax.result_info, and %0 = stablehlo.abs\n{text}")
+    assert print_module(lower(path, "tensor")) == text
+
+
 @pytest.mark.parametrize(("levels", "calls", "last"), [(3, 1, 0), (200, 1, None), (40, 2, None)])
 def test_calls_that_cannot_be_inlined_are_refused(path, levels, calls, last):
     """Recursive ones, very deep ones, and ones that double at each level."""

@@ -166,6 +166,7 @@ CASES = [
     ("pad", [X, [1, 0, 0, 2], ZERO + 7], "", np.pad(X, [(1, 0), (0, 2)], constant_values=7)),
     ("pad", [X, np.array([[1, 0], [0, 2]], "i4")], "", np.pad(X, [(1, 0), (0, 2)])),
     ("reshape", [X], "new_shape = [-1, 2]", X.reshape(3, 2)),
+    ("reshape", [X[:0]], "new_shape = [3, 0]", X[:0].T),
     ("reverse", [X], "axis = 1 : i32", X[:, ::-1]),
     ("slice", [X, [1, 1], [1, -1]], "", X[1:, 1:]),
     ("slice", [X], "start = array<i64: 0, 1>, size = array<i64: 2, 1>", X[:, 1:2]),

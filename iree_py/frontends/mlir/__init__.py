@@ -12,9 +12,9 @@ from iree_py.ir.scanner import source_text
 BYTECODE_MAGIC = b"ML\xefR"
 
 # Comments and strings are matched only to be passed over.
-_FOREIGN_OP = re.compile(
-    r'%[\w$.:-]++\s*+=\s*+"?(stablehlo|chlo|vhlo|mhlo|tosa)\.|//[^\n]*|"(?:[^"\\\n]++|\\.)*+"',
-)
+_PASSED_OVER = r'//[^\n]*|"(?:[^"\\\n]++|\\.)*+"'
+_FOREIGN_OP = re.compile(rf'%[\w$.:-]++\s*+=\s*+"?(stablehlo|chlo|vhlo|mhlo|tosa)\.|{_PASSED_OVER}')
+_FROM_JAX = re.compile(rf"(jax)\.result_info|{_PASSED_OVER}")  # its identity function has no op
 
 
 def import_model(path: Path, options: ImportOptions) -> Module:
@@ -33,13 +33,17 @@ def import_model(path: Path, options: ImportOptions) -> Module:
 
 def import_foreign(text: str, filename: str, options: ImportOptions) -> Module | None:
     """None if the text is neither TOSA nor StableHLO."""
-    dialect = next((found[1] for found in _FOREIGN_OP.finditer(text) if found[1]), None)
+    dialect = _first(_FOREIGN_OP, text) or _first(_FROM_JAX, text)
     if dialect == "tosa":
         from iree_py.frontends import tosa
 
         return tosa.import_text(text, filename, options)
-    if dialect is not None or "jax.result_info" in text:  # JAX's identity function has no op
+    if dialect is not None:
         from iree_py.frontends import stablehlo
 
         return stablehlo.import_text(text, filename, options)
     return None
+
+
+def _first(pattern: re.Pattern[str], text: str) -> str | None:
+    return next((found[1] for found in pattern.finditer(text) if found[1]), None)

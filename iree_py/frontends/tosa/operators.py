@@ -173,7 +173,7 @@ def reshape(
     # Older versions write an unknown size as the least int64.
     sizes = known_integers(b, shape, new_shape)
     require(sum(size < 0 for size in sizes) <= 1, "at most one size may be unknown", sizes)
-    rest = x.tensor.size // dims.product(size for size in sizes if size >= 0) if sizes else 0
+    rest = dims.floordiv(x.tensor.size, dims.product(size for size in sizes if size >= 0))
     return b.reshape(x, [size if size >= 0 else rest for size in sizes])
 
 
