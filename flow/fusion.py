@@ -58,11 +58,10 @@ def _in_order_of_use(group: Group) -> list[Op]:
 
 def _updates_loop_state(op: Op) -> bool:
     """True for a scatter that is the only reader of a loop's state, which it then needn't copy."""
-    body = op.parent
-    if op.name != "tensor.scatter" or body is None or body.parent is None:
+    if op.name != "tensor.scatter" or op.owner.name != "control.while":
         return False
     table, *others = op.operands
-    is_state = body.parent.name == "control.while" and table in body.arguments
+    is_state = table in op.owner.regions[0].arguments
     return is_state and len(table.users) == 1 and table not in others
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from iree_py.ir.core import Op
-from iree_py.ir.dialects import general_op, pure_op, require
+from iree_py.ir.dialects import general_op, pure_op, require, require_terminator
 from iree_py.ir.dims import Dim, Shape
 from iree_py.ir.types import TensorType
 
@@ -17,8 +17,7 @@ def region(op: Op, *, packable: tuple[int, ...] = (), in_place: bool = False) ->
     body = op.regions[0]
     types = [value.type for value in body.arguments]
     require(types == [value.type for value in op.operands], "it must take its operands", *types)
-    require(body.last and body.last.name == "flow.return", "it must end with flow.return")
-    types = [value.type for value in body.terminator.operands]
+    types = [value.type for value in require_terminator(body, "flow.return").operands]
     require(types == [value.type for value in op.results], "it must return its results", *types)
 
 
@@ -45,7 +44,7 @@ def executable(
     the result takes over the memory of the first argument, and so starts with its elements.
     """
     body = op.regions[0]
-    require(body.last and body.last.name == "flow.return", "it must end with flow.return")
+    require_terminator(body, "flow.return")
     in_range = all(0 <= index < len(body.arguments) for index in packable)
     require(in_range, "`packable` must list arguments", packable)
 

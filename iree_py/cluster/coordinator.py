@@ -23,8 +23,8 @@ import ray
 
 from iree_py.cluster.deployment import Arrays, Deployment, Report, Resources, Survey
 from iree_py.cluster.pipeline import Pipeline
-from iree_py.cluster.private_ray import adopt_orphans, kill_session, reap_children
-from iree_py.cluster.slots import summary
+from iree_py.cluster.processes import adopt_orphans, kill_session, reap_children
+from iree_py.cluster.ray_errors import summary
 from iree_py.errors import ClusterError, Error
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": "WARNING"}

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from iree_py.cluster.private_ray import kill_session
+from iree_py.cluster.processes import kill_session
 from iree_py.errors import ClusterError
 
 _SECONDS_TO_LEAVE = 15

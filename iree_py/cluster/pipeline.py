@@ -12,7 +12,8 @@ from typing import Any
 from ray.exceptions import RayError
 
 from iree_py.cluster.deployment import Arrays, Deployment, Report
-from iree_py.cluster.slots import Slot, root_cause, summary
+from iree_py.cluster.ray_errors import root_cause, summary
+from iree_py.cluster.slots import Slot
 from iree_py.errors import ClusterError, DeadlineError, Error
 
 _NOTICE_SECONDS = 0.25  # for a slot to learn of the death that a request has just met
@@ -39,6 +40,7 @@ class Pipeline:
 
     async def start(self) -> None:
         await asyncio.gather(*(slot.start(self._cluster.timeout) for slot in self._slots))
+        # The event loop holds a task only weakly.
         self._supervisors = [asyncio.create_task(slot.supervise()) for slot in self._slots]
 
     def stop(self) -> None:

@@ -1,15 +1,11 @@
-"""What it takes to start a Ray that talks to nobody else, and to leave nothing of it behind."""
+"""What it takes to start a Ray that talks to nobody else."""
 
 from __future__ import annotations
 
-import ctypes
 import os
 import secrets
-import signal
 import site
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -18,7 +14,6 @@ LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 # Ray puts sockets about 70 characters below its folder, and a socket's path may have 107.
 _LONGEST_PARENT = 20
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def make_folder() -> Path:
@@ -44,39 +39,3 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_enable_worker_prestart": "0",  # else it starts an idle Python for every CPU
         "RAY_prestart_worker_first_driver": "0",
     }
-
-
-def adopt_orphans() -> None:
-    """Become the parent of descendants that lose theirs: a container's init may never reap them."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def reap_children() -> None:
-    give_up = time.monotonic() + 5
-    with suppress(ChildProcessError):
-        while time.monotonic() < give_up:
-            if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                time.sleep(0.01)
-
-
-def kill_session(leader: int) -> None:
-    """Kill all that a child in a new POSIX session has started, and that child, unless it is us.
-
-    Ray's processes make process groups of their own, but stay in the session.
-    """
-    give_up = time.monotonic() + 10
-    while (members := _members(leader)) and time.monotonic() < give_up:
-        for pid in members:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.02)
-
-
-def _members(session: int) -> list[int]:
-    found = []
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
-        with suppress(OSError):
-            if pid != os.getpid() and os.getsid(pid) == session:
-                state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
-                found += [pid] * (state != b"Z")
-    return found

@@ -8,10 +8,11 @@ import time
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
 import iree_py
 from iree_py.cluster.deployment import Assignment, Report
+from iree_py.cluster.ray_errors import root_cause, summary
 from iree_py.cluster.worker import Worker
 from iree_py.errors import ClusterError, DeviceError, Error, ModuleError, OutOfMemoryError
 
@@ -19,19 +20,6 @@ _CHUNK = 16 << 20  # bytes; a module goes in pieces, so that it need not fit Ray
 _LONGEST_PAUSE = 10.0  # seconds between attempts to replace a worker
 
 _ACTOR: Any = ray.remote(Worker)
-
-
-def root_cause(error: BaseException) -> BaseException:
-    """What a worker raised, without Ray's wrappers."""
-    while isinstance(error, RayTaskError):
-        error = error.cause
-    return error
-
-
-def summary(error: BaseException) -> str:
-    """Ray's messages hold whole tracebacks, and end with the reason."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[-1].strip()[:300]
 
 
 class Slot:

@@ -143,9 +143,8 @@ class Split:
         self, body: Region, inputs: Sequence[str], outputs: Mapping[str, Value]
     ) -> Module:
         program = Module(weights=self._program.weights)
-        for op in self._program.body.ops:
-            if op.name == "stream.executable":
-                program.body.insert(op.clone({}))
+        for executable in self._program.executables.values():
+            program.body.insert(executable.clone({}))
         names = {"input_names": tuple(inputs), "output_names": tuple(outputs)}
         program.body.insert(Op("func.func", (), (), {"sym_name": "main", **names}, [body]))
         return program

@@ -86,9 +86,6 @@ class AttributeParser:
         self.scanner.expect(word)
         return _ELEMENTS[word]
 
-    def at_element_type(self) -> bool:
-        return self.scanner.peek_word() in _ELEMENTS
-
     def types(self) -> list[Type]:
         """One type, or any number in parentheses."""
         if self.scanner.at("("):

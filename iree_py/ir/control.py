@@ -11,8 +11,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from iree_py.element_types import BOOL, I64
-from iree_py.ir.core import Op, Region, Value
-from iree_py.ir.dialects import general_op, require
+from iree_py.ir.core import Op, Value
+from iree_py.ir.dialects import general_op, require, require_terminator
 from iree_py.ir.dims import Dim, symbol_name, symbols
 from iree_py.ir.types import TensorType
 
@@ -26,7 +26,7 @@ def function(
     """A function. The sizes of its arguments give the values of their symbols."""
     body = op.regions[0]
     require(len(input_names) == len(body.arguments), "every argument needs a name", input_names)
-    returned = _terminator(body, "func.return")
+    returned = require_terminator(body, "func.return").operands
     require(len(output_names) == len(returned), "every result needs a name", output_names)
     for names in (input_names, output_names):
         require(len(set(names)) == len(names), "no name may be given twice", names)
@@ -53,7 +53,7 @@ def conditional(op: Op, *, defines: tuple[str, ...] = ()) -> None:
     """
     _require_predicate(op.operands)
     for region in op.regions:
-        _require_fit(_terminator(region, "control.yield"), op.results, defines)
+        _require_fit(require_terminator(region, "control.yield").operands, op.results, defines)
 
 
 @general_op("control.while", regions=1)
@@ -66,7 +66,7 @@ def loop(op: Op, *, defines: tuple[str, ...] = ()) -> None:
     body = op.regions[0]
     types = [value.type for value in op.results]
     require([v.type for v in body.arguments] == types, "the body must take the results' types")
-    for values in (op.operands, _terminator(body, "control.yield")):
+    for values in (op.operands, require_terminator(body, "control.yield").operands):
         _require_predicate(values[:1])
         _require_fit(values[1:], op.results, defines)
 
@@ -86,11 +86,6 @@ def check(op: Op, *, lhs: Dim, relation: str, rhs: Dim, message: str) -> None:
     `message` states the rule. The runtime adds the node, and the values that broke it.
     """
     require(relation in ("eq", "le"), 'the relation must be "eq" or "le"', relation)
-
-
-def _terminator(region: Region, name: str) -> tuple[Value, ...]:
-    require(region.last is not None and region.last.name == name, f"it must end with {name}")
-    return region.terminator.operands
 
 
 def _require_predicate(values: Sequence[Value]) -> None:

@@ -135,6 +135,12 @@ class Op:
         return result
 
     @property
+    def owner(self) -> Op:
+        """The op in whose region this one stands."""
+        assert self.parent is not None and self.parent.parent is not None
+        return self.parent.parent
+
+    @property
     def defined_symbols(self) -> tuple[str, ...]:
         """The dims that become known when this op runs."""
         names: tuple[str, ...] = self.attributes.get("defines", ())
@@ -272,6 +278,11 @@ class Module:
     @property
     def functions(self) -> list[Op]:
         return [op for op in self.body.ops if op.name == "func.func"]
+
+    @property
+    def executables(self) -> dict[str, Op]:
+        """By name, at whatever stage."""
+        return {op["sym_name"]: op for op in self.body.ops if op.name.endswith(".executable")}
 
     @property
     def main(self) -> Op:

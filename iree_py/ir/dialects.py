@@ -10,11 +10,12 @@ from typing import TypeVar
 
 from iree_py.errors import CompileError
 from iree_py.ir import plugins
-from iree_py.ir.core import Op
+from iree_py.ir.core import Op, Region
 from iree_py.ir.types import Type
 from iree_py.spelling import did_you_mean
 
-_Function = TypeVar("_Function", bound=Callable[..., object])
+_Infer = TypeVar("_Infer", bound=Callable[..., Type])
+_Verify = TypeVar("_Verify", bound=Callable[..., None])
 
 # Loaded on first use, so that the runtime never imports the compiler's dialects.
 DIALECT_MODULES = {
@@ -34,26 +35,25 @@ class InvalidOp(CompileError):
 @dataclass(frozen=True)
 class OpDefinition:
     name: str
-    doc: str
     signature: inspect.Signature
-    infer: Callable[..., Type] | None  # (*operand types, **attributes) -> the one result's type
-    verify: Callable[..., None] | None  # (op, **attributes)
-    has_effects: bool
-    is_terminator: bool
-    regions: int
+    infer: Callable[..., Type] | None = None  # (*operand types, **attributes) -> the result's type
+    verify: Callable[..., None] | None = None  # (op, **attributes)
+    has_effects: bool = False
+    is_terminator: bool = False
+    regions: int = 0
 
 
 _DEFINITIONS: dict[str, OpDefinition] = {}
 
 
-def pure_op(name: str) -> Callable[[_Function], _Function]:
+def pure_op(name: str) -> Callable[[_Infer], _Infer]:
     """Declare an op with one result by the function that infers that result's type.
 
     Positional parameters are the operands' types, and keyword-only ones are the attributes.
     """
 
-    def register(infer: _Function) -> _Function:
-        _define(name, infer, infers=True)
+    def register(infer: _Infer) -> _Infer:
+        _DEFINITIONS[name] = OpDefinition(name, inspect.signature(infer), infer=infer)
         return infer
 
     return register
@@ -61,35 +61,21 @@ def pure_op(name: str) -> Callable[[_Function], _Function]:
 
 def general_op(
     name: str, *, has_effects: bool = False, is_terminator: bool = False, regions: int = 0
-) -> Callable[[_Function], _Function]:
+) -> Callable[[_Verify], _Verify]:
     """Declare any other op by its verifier, which takes the op and then the attributes."""
 
-    def register(verify: _Function) -> _Function:
-        _define(name, verify, False, has_effects or is_terminator, is_terminator, regions)
+    def register(verify: _Verify) -> _Verify:
+        _DEFINITIONS[name] = OpDefinition(
+            name,
+            inspect.signature(verify),
+            verify=verify,
+            has_effects=has_effects or is_terminator,
+            is_terminator=is_terminator,
+            regions=regions,
+        )
         return verify
 
     return register
-
-
-def _define(
-    name: str,
-    function: Callable[..., object],
-    infers: bool,
-    has_effects: bool = False,
-    is_terminator: bool = False,
-    regions: int = 0,
-) -> None:
-    rule: Callable[..., object] = function
-    _DEFINITIONS[name] = OpDefinition(
-        name,
-        inspect.getdoc(function) or "",
-        inspect.signature(function),
-        rule if infers else None,  # type: ignore[arg-type]
-        None if infers else rule,  # type: ignore[arg-type]
-        has_effects,
-        is_terminator,
-        regions,
-    )
 
 
 def find_definition(name: str) -> OpDefinition | None:
@@ -126,3 +112,8 @@ def require(condition: object, rule: str, *actual: object) -> None:
     """Enforce a rule of an op. The error gives the rule, then the actual values."""
     if not condition:
         raise InvalidOp(f"{rule}; got {' and '.join(map(str, actual))}" if actual else rule)
+
+
+def require_terminator(region: Region, name: str) -> Op:
+    require(region.last is not None and region.last.name == name, f"it must end with {name}")
+    return region.terminator

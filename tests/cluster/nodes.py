@@ -10,7 +10,8 @@ import time
 
 import psutil
 
-from iree_py.cluster.private_ray import kill_session, make_folder, private_environment
+from iree_py.cluster.private_ray import make_folder, private_environment
+from iree_py.cluster.processes import kill_session
 
 # What `ray.cluster_utils` does for each node, but in a process of its own, so that a node can be
 # killed whole, or given a namespace. (`ray start` makes no second node in loopback mode.)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from iree_py.errors import CompileError
 from iree_py.frontends import ImportOptions, tosa
-from iree_py.frontends.mlir import own
+from iree_py.frontends.mlir import tensor_text
 from iree_py.ir.parser import parse_module
 from iree_py.ir.printer import print_module
 from iree_py.ir.verifier import verify
@@ -76,7 +76,7 @@ def outcome(seed):
         printed = print_module(module)
     assert print_module(parse_module(printed)) == printed
     with contextlib.suppress(CompileError):
-        own.import_text(printed, "fuzz.mlir", ImportOptions())
+        tensor_text.import_text(printed, "fuzz.mlir", ImportOptions())
     return "read"
 
 

@@ -26,9 +26,9 @@ def import_model(path: Path, options: ImportOptions) -> Module:
     text = source_text(data, str(path))
     if module := import_foreign(text, str(path), options):
         return module
-    from iree_py.frontends.mlir import own
+    from iree_py.frontends.mlir import tensor_text
 
-    return own.import_text(text, str(path), options)
+    return tensor_text.import_text(text, str(path), options)
 
 
 def import_foreign(text: str, filename: str, options: ImportOptions) -> Module | None:

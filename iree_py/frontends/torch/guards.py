@@ -12,7 +12,8 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 
 from iree_py.frontends.torch.node_builder import NodeBuilder, Number
-from iree_py.frontends.torch.operators.control import apply_to_numbers, assertion, item
+from iree_py.frontends.torch.operators.control import assertion
+from iree_py.frontends.torch.operators.numbers import apply_to_numbers, item
 from iree_py.ir.core import Location, Value
 
 _OPERATORS: dict[type, str] = {

@@ -1,12 +1,7 @@
 """What each ATen operator means. Importing this fills the registry."""
 
-from iree_py.frontends.torch.operators import (  # noqa: F401
-    attention,
-    control,
-    elementwise,
-    images,
-    indexing,
-    layers,
-    reductions,
-    shapes,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -137,9 +137,8 @@ def encoder_layer(
 ) -> Value:
     def attend(x: Value) -> Value:
         weights = qkv_weight, qkv_bias, proj_weight, proj_bias
-        return multi_head_attention(b, x, x, x, width, heads, *weights, mask, mask_type=mask_type)[
-            0
-        ]
+        y, _ = multi_head_attention(b, x, x, x, width, heads, *weights, mask, mask_type=mask_type)
+        return y
 
     def feed_forward(x: Value) -> Value:
         inner = linear(b, x, ffn_weight_1, ffn_bias_1)
