@@ -120,8 +120,7 @@ class Assembly:
             case "hal.while":
                 self._loop(op, operands[0])
             case "hal.yield":
-                assert op.parent is not None and op.parent.parent is not None
-                self._set_symbols(op.parent.parent, op)
+                self._set_symbols(op.owner, op)
             case "control.check":
                 lhs, rhs = self._dim(op["lhs"]), self._dim(op["rhs"])
                 self.failures[code.emit(Opcode.STOP_IF_LESS, rhs, lhs)] = op

@@ -44,7 +44,7 @@ class Executor(ABC):
     def __init__(self, program: Module, allocators: Sequence[Allocator]) -> None:
         self.is_cancelled = False
         self.symbols = input_symbols(program.main)
-        self._executables = {op["sym_name"]: op for op in program.body.ops if not op.regions}
+        self._executables = program.executables
         # Under a cap, memory that the caller has dropped must not stay with the session.
         is_capped = any(allocator.is_capped for allocator in allocators)
         count = _RECYCLED_RUNS * (1 + len(program.main["output_names"]))

@@ -63,8 +63,7 @@ def footprint(
 
 def needs_on(program: Module, code: Sequence[DeviceCode], dims: Mapping[str, int]) -> NeedsOf:
     """What each dispatch of a stream program would take on each device, before it is bound."""
-    symbols = {op["sym_name"]: op["symbols"] for op in program.body.ops if not op.regions}
-    size = program.weights.size
+    executables, size = program.executables, program.weights.size
 
     def needs_of(dispatch: Op, device: int) -> Needs | None:
         name, workers = dispatch["executable"], estimate(code[device].workers, {})
@@ -82,7 +81,7 @@ def needs_on(program: Module, code: Sequence[DeviceCode], dims: Mapping[str, int
         scratch = 0
         if compiled.scratch_bytes != 0 or compiled.worker_scratch_bytes != 0:
             values = (estimate(dim, dims) for dim in dispatch["dims"])
-            own = {**dict(zip(symbols[name], values, strict=True)), WORKERS: workers}
+            own = dict(zip(executables[name]["symbols"], values, strict=True)) | {WORKERS: workers}
             scratch = estimate(compiled.scratch_bytes, own)
             scratch += workers * estimate(compiled.worker_scratch_bytes, own)
         return Needs(weights, scratch, sum(aligned(size(key)) for key in keys if key))

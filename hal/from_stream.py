@@ -75,10 +75,8 @@ class _Converter:
                 builder.op(name, [self._values[op.operands[0]]], (), regions, **attributes)
                 self._read_slots(op.results)
             case "stream.yield":
-                assert op.parent is not None and op.parent.parent is not None
-                parent = op.parent.parent
-                self._move_state(op, parent)
-                go = op.operands[: len(op.operands) - len(parent.results)]
+                self._move_state(op, op.owner)
+                go = op.operands[: len(op.operands) - len(op.owner.results)]
                 builder.op(name, [self._values[value] for value in go], **attributes)
             case "stream.read_dim" | "control.check" | "func.return":
                 builder.op(name, self._operands(op), **attributes)

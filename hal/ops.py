@@ -12,6 +12,7 @@ from iree_py.ir.core import Op, Value
 from iree_py.ir.dialects import general_op, require
 from iree_py.ir.dims import Dim, Shape
 from iree_py.ir.types import DialectType, TensorType
+from iree_py.stream.ops import BoundLaunch, require_stacked, require_yields
 
 FENCE = DialectType("hal.fence")
 
@@ -65,8 +66,7 @@ def packed(op: Op, *, executable: str, keys: tuple[str, ...], size: int) -> None
 @general_op("hal.arena")
 def arena(op: Op, *, slot: int, sizes: Shape, below: tuple[tuple[int, ...], ...]) -> None:
     """Computes the offsets of the blocks, as `stream.arena` says, and makes a slot hold them."""
-    ordered = all(0 <= lower < block for block, lowers in enumerate(below) for lower in lowers)
-    require(len(sizes) == len(below) and ordered, "a block must lie on earlier ones", below)
+    require_stacked(sizes, below)
     _require_buffers(op.results, 1)
 
 
@@ -106,7 +106,7 @@ def dispatch(
     executable: str,
     dims: Shape,
     faults: tuple[str, ...] = (),
-    launches: tuple[tuple[str, tuple[int, ...], Dim, int], ...] = (),
+    launches: tuple[BoundLaunch, ...] = (),
     worker_scratch: Dim = 0,
     flops: Dim = 0,
 ) -> None:
@@ -145,7 +145,8 @@ def read_dim(op: Op, *, defines: tuple[str]) -> None:
 def conditional(op: Op, *, defines: tuple[str, ...] = ()) -> None:
     """Waits for the buffer's byte, and runs its first region if that is set, else its second."""
     _require_buffers(op.operands, 1)
-    _require_yields(op, 0)
+    for end in require_yields(op, "hal.yield"):
+        _require_buffers(end.operands, 0)
 
 
 @general_op("hal.while", regions=1)
@@ -153,7 +154,8 @@ def loop(op: Op, *, defines: tuple[str, ...] = (), dims: Shape = ()) -> None:
     """Runs its region while the byte in its operand, and then in what it yields, is set."""
     _require_buffers(op.operands, 1)
     require(len(dims) == len(defines), "each symbol needs a first value", defines, dims)
-    _require_yields(op, 1)
+    (end,) = require_yields(op, "hal.yield")
+    _require_buffers(end.operands, 1)
 
 
 @general_op("hal.yield", is_terminator=True)
@@ -165,11 +167,3 @@ def _require_buffers(values: Sequence[Value], count: int) -> None:
     types = [value.type for value in values]
     are_buffers = all(type == buffer_on(device_of(values[0])) for type in types)
     require(len(types) == count and are_buffers, f"it needs {count} buffers on one device", *types)
-
-
-def _require_yields(op: Op, count: int) -> None:
-    for region in op.regions:
-        require(region.last and region.last.name == "hal.yield", "it must end with hal.yield")
-        _require_buffers(region.terminator.operands, count)
-        dims = region.terminator.attributes.get("dims", ())
-        require(len(dims) == len(op.defined_symbols), "each symbol needs a value", dims)

@@ -50,7 +50,6 @@ class Residents:
         ops = [op for op in program.main.walk() if op.name in ("hal.constant", "hal.packed")]
         ours = {_identity(op): op for op in ops if device_of(op.result) == index}
         missing = [op for identity, op in ours.items() if identity not in self._spans]
-        symbols = {op["sym_name"]: op["symbols"] for op in program.body.ops if not op.regions}
         with ExitStack() as undo:
             sizes = [
                 op["size"] if op.name == "hal.constant" else aligned(op["size"]) for op in missing
@@ -59,7 +58,7 @@ class Residents:
             packed = [
                 (op, s) for op, s in zip(missing, spans, strict=True) if "keys" in op.attributes
             ]
-            self._pack_all(packed, symbols)
+            self._pack_all(packed, program.executables)
             for op, span in zip(missing, spans, strict=True):
                 if op.name == "hal.constant":
                     self._upload(op["key"], span)
@@ -105,9 +104,7 @@ class Residents:
                     self.device.write(staging[:filled], span.part(sent, filled)).wait()
                     filled, sent = 0, sent + filled
 
-    def _pack_all(
-        self, packed: list[tuple[Op, Span]], symbols: Mapping[str, Sequence[str]]
-    ) -> None:
+    def _pack_all(self, packed: list[tuple[Op, Span]], executables: Mapping[str, Op]) -> None:
         """Each packer's sources pass through one staging buffer, which is then freed."""
         if not packed:
             return
@@ -128,7 +125,7 @@ class Residents:
                     for key, source in zip(op["keys"], sources, strict=True):
                         if key:
                             self._upload(key, source)
-                    names = symbols[op["executable"]]
+                    names = executables[op["executable"]]["symbols"]
                     self._pack(op["executable"], names, [*sources, destination], status, inner)
 
     def _pack(

@@ -66,7 +66,7 @@ class _Encoder:
             for name, value in zip(function["output_names"], body.terminator.operands, strict=True)
             if value.op is not None
         ]
-        executables = [self._executable(op) for op in program.body.ops if not op.regions]
+        executables = list(map(self._executable, program.executables.values()))
         variants = [
             {
                 "target": variant.target,

@@ -97,9 +97,7 @@ class Workload:
         self._dims = dims
         self._numbers: dict[Dim, int] = {}
         self._costs: dict[Hashable, tuple[int, int]] = {}
-        self._executables = {
-            op["sym_name"]: op for op in module.body.ops if op.name == "stream.executable"
-        }
+        self._executables = module.executables
         body = module.main.regions[0]
         outputs = body.terminator.operands
         # What is kept is there to be fed back: inputs that look like it are taken to be resident.

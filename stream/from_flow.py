@@ -67,10 +67,8 @@ class _Converter:
                 attributes.update(_defined_dims(op, op.operands[1:]))
                 name = "stream.while"
             case "control.yield":
-                assert op.parent is not None and op.parent.parent is not None
-                parent = op.parent.parent
-                state = op.operands[len(op.operands) - len(parent.results) :]
-                attributes.update(_defined_dims(parent, state))
+                state = op.operands[len(op.operands) - len(op.owner.results) :]
+                attributes.update(_defined_dims(op.owner, state))
                 name = "stream.yield"
             case "control.check":
                 self._check(op["lhs"], op["relation"], op["rhs"], op["message"])

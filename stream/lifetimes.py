@@ -63,10 +63,9 @@ def moved_operands(op: Op) -> list[int]:
         return list(range(1, len(op.operands)))
     if op.name != "stream.yield":
         return [0] if op.attributes.get("in_place") else []
-    assert op.parent is not None and op.parent.parent is not None
-    if op.parent.parent.name == "stream.if":
+    if op.owner.name == "stream.if":
         return list(range(len(op.operands)))
-    state = op.parent.arguments
+    state = op.owner.regions[0].arguments
     return [i + 1 for i, value in enumerate(state) if op.operands[i + 1] is not value]
 
 

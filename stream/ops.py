@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from iree_py.ir.core import Op, Value
-from iree_py.ir.dialects import general_op, require
+from iree_py.ir.dialects import general_op, require, require_terminator
 from iree_py.ir.dims import Dim, Shape
 from iree_py.ir.types import TensorType
 from iree_py.stream.resources import TIMEPOINT, is_resource
@@ -122,7 +122,8 @@ def read_dim(op: Op, *, defines: tuple[str]) -> None:
 def conditional(op: Op, *, defines: tuple[str, ...] = (), device: int = 0) -> None:
     """Runs its first region if the operand's byte is set, else its second."""
     _require_resources(op.operands, count=1)
-    _require_yields(op, len(op.results))
+    for end in require_yields(op, "stream.yield"):
+        _require_resources(end.operands, count=len(op.results))
 
 
 @general_op("stream.while", regions=1)
@@ -131,7 +132,8 @@ def loop(op: Op, *, defines: tuple[str, ...] = (), dims: Shape = (), device: int
     _require_resources(op.operands, count=1 + len(op.results))
     _require_resources(op.regions[0].arguments, count=len(op.results))
     require(len(dims) == len(defines), "each symbol needs a first value", defines, dims)
-    _require_yields(op, 1 + len(op.results))
+    (end,) = require_yields(op, "stream.yield")
+    _require_resources(end.operands, count=1 + len(op.results))
 
 
 @general_op("stream.yield", is_terminator=True)
@@ -144,8 +146,20 @@ def arena(
     op: Op, *, slot: int, sizes: Shape, below: tuple[tuple[int, ...], ...], device: int = 0
 ) -> None:
     """Lays out a device's transients: a block starts where the highest of those `below` it ends."""
+    require_stacked(sizes, below)
+
+
+def require_stacked(sizes: Shape, below: tuple[tuple[int, ...], ...]) -> None:
     ordered = all(0 <= lower < block for block, lowers in enumerate(below) for lower in lowers)
     require(len(sizes) == len(below) and ordered, "a block must lie on earlier ones", below)
+
+
+def require_yields(op: Op, name: str) -> list[Op]:
+    """The op called `name` that ends each region, with a value for each symbol of `op`."""
+    ends = [require_terminator(region, name) for region in op.regions]
+    for dims in (end.attributes.get("dims", ()) for end in ends):
+        require(len(dims) == len(op.defined_symbols), "each symbol needs a value", dims)
+    return ends
 
 
 def device_of(op: Op) -> int:
@@ -177,11 +191,3 @@ def _require_resources(values: Sequence[Value], count: int | None = None) -> Non
     types = [value.type for value in values]
     require(count in (None, len(types)), f"it needs {count} resources", len(types))
     require(all(map(is_resource, types)), "its values must be resources", *types)
-
-
-def _require_yields(op: Op, count: int) -> None:
-    for region in op.regions:
-        require(region.last and region.last.name == "stream.yield", "it must end with stream.yield")
-        _require_resources(region.terminator.operands, count)
-        dims = region.terminator.attributes.get("dims", ())
-        require(len(dims) == len(op.defined_symbols), "each symbol needs a value", dims)

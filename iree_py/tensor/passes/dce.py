@@ -37,8 +37,7 @@ class _Liveness:
                 waiting += self._op_needs(item) if isinstance(item, Op) else self._value_needs(item)
 
     def _op_needs(self, op: Op) -> list[Op | Value]:
-        assert op.parent is not None and op.parent.parent is not None
-        needs: list[Op | Value] = [op.parent.parent] if op.parent.parent.name != "func.func" else []
+        needs: list[Op | Value] = [op.owner] if op.owner.name != "func.func" else []
         if op.name == "control.while":
             return [*needs, op.operands[0], op.regions[0].terminator.operands[0]]
         if op.name == "control.if":
