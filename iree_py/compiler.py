@@ -16,6 +16,7 @@ from iree_py.hal.compiled import CompiledExecutable, Variant
 from iree_py.hal.pipeline import lower_placed
 from iree_py.hal.registry import TARGETS
 from iree_py.ir import core, plugins
+from iree_py.ir.collection import without_full_collections
 from iree_py.ir.passes import Pass, run_passes
 from iree_py.module import Module
 from iree_py.progress import Progress
@@ -109,7 +110,8 @@ def lower(
 def _compiling() -> Iterator[Progress]:
     progress = Progress()
     try:
-        yield progress
+        with without_full_collections():
+            yield progress
     except MemoryError:
         raise CompileError(
             "There is not enough memory to compile the model. If it is an ONNX file with large "
