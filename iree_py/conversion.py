@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iree_py.element_types import BF16, BOOL, F16, F32, F64, ElementType
+from iree_py.element_types import BF16, BOOL, SIGNIFICANT_BITS, ElementType
 from iree_py.errors import InputError, OutOfMemoryError
 from iree_py.hal.device_array import DeviceArray
 from iree_py.hal.execution import Tensor
-
-_EXACT_BITS = {BF16: 8, F16: 11, F32: 24, F64: 53}  # of the integers that a float holds
 
 
 def to_tensor(value: Any, name: str, dtype: np.dtype[Any]) -> Tensor:
@@ -62,7 +60,7 @@ def _require_fit(array: NDArray[Any], name: str, wanted: ElementType) -> None:
     if array.size and given is not BOOL:
         lowest, highest = wanted.lowest, wanted.highest
         if wanted.is_float:
-            highest = 1 << _EXACT_BITS[wanted]
+            highest = 1 << SIGNIFICANT_BITS[wanted]
             lowest = -highest
         least, greatest = int(array.min()), int(array.max())
         if least < lowest or greatest > highest:

@@ -83,3 +83,6 @@ BOOL = ElementType.BOOL
 I8, I16, I32, I64 = ElementType.I8, ElementType.I16, ElementType.I32, ElementType.I64
 U8, U16, U32, U64 = ElementType.U8, ElementType.U16, ElementType.U32, ElementType.U64
 F16, BF16, F32, F64 = ElementType.F16, ElementType.BF16, ElementType.F32, ElementType.F64
+
+# Of each float, its implied bit included: it holds every integer of this many bits.
+SIGNIFICANT_BITS = {BF16: 8, F16: 11, F32: 24, F64: 53}

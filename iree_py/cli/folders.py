@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from iree_py.cli import options
-from iree_py.cli.terminal import Progress, printable
+from iree_py.cli.terminal import Tally, printable
 from iree_py.cli.values import Array, read_file, write_file
 from iree_py.errors import (
     ConfigError,
@@ -32,7 +32,7 @@ def run_folder(requests: Path, answers: Path, arguments: Namespace) -> int:
     if answers.samefile(requests):
         raise ConfigError("The answers would overwrite the requests. Give --output another folder.")
     to_do = [path for path in paths if not (arguments.resume and _is_answered(path, answers))]
-    progress = Progress(len(to_do), "requests")
+    tally = Tally(len(to_do), "requests")
     in_flight: deque[Path] = deque()
     failed = []
 
@@ -40,7 +40,7 @@ def run_folder(requests: Path, answers: Path, arguments: Namespace) -> int:
         print(f"{printable(path.name)}: {type(error).__name__}: {error}", file=sys.stderr)
         (answers / path.name).unlink(missing_ok=True)  # it would answer an earlier request
         failed.append(path)
-        progress.advance()
+        tally.advance()
 
     def readable_requests() -> Iterator[dict[str, Array] | list[Array]]:
         for path in to_do:
@@ -64,7 +64,7 @@ def run_folder(requests: Path, answers: Path, arguments: Namespace) -> int:
                     raise result
                 else:
                     write_file(answers / path.name, result)
-                    progress.advance()
+                    tally.advance()
     answered, skipped = len(to_do) - len(failed), len(paths) - len(to_do)
     print(f"{answered} answered, {len(failed)} failed, {skipped} already done.")
     return int(bool(failed))

@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     module = iree_py.load(arguments.module)
     signature = [
-        [kind, spec.name, spec.dtype, f"[{', '.join(map(str, spec.dims))}]"]
+        [kind, spec.name, spec.dtype, spec.shape_text]
         for kind, specs in (("input", module.inputs), ("output", module.outputs))
         for spec in specs
     ]

@@ -39,7 +39,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
-class Progress:
+class Tally:
     """A count on standard error: redrawn on a terminal, and a line now and then in a log."""
 
     def __init__(self, total: int, noun: str) -> None:

@@ -1,11 +1,14 @@
-"""Picking elements by position or by value, written in gather, scatter, scan and reduce."""
+"""Picking elements by position or by value, written in views, gather, scatter, scan and reduce."""
 
 from __future__ import annotations
+
+import itertools
 
 from iree_py.element_types import BOOL, I64
 from iree_py.ir import dims
 from iree_py.ir.core import Value
 from iree_py.ir.dialects import require
+from iree_py.ir.dims import Shape
 from iree_py.tensor.builder import TensorBuilder
 
 
@@ -40,6 +43,21 @@ def take_along(b: TensorBuilder, table: Value, indices: Value, axis: int, mode: 
 def flip(b: TensorBuilder, x: Value, axis: int) -> Value:
     size = x.shape[b.axis(axis, x.rank)]
     return b.slice_axis(x, axis, size - 1, size, -1)
+
+
+def tile(b: TensorBuilder, x: Value, counts: Shape) -> Value:
+    """NumPy's `tile`, with a count for each axis."""
+    pairs = list(zip(counts, x.shape, strict=True))
+    spread = b.reshape(x, [item for size in x.shape for item in (1, size)])
+    repeated = b.broadcast(spread, [item for pair in pairs for item in pair])
+    return b.reshape(repeated, [count * size for count, size in pairs])
+
+
+def parts_along(b: TensorBuilder, x: Value, axis: int, sizes: Shape) -> list[Value]:
+    total = x.shape[b.axis(axis, x.rank)]
+    b.check(sum(sizes), "eq", total, "the parts must add up to the axis that is split")
+    starts = itertools.accumulate((0, *sizes))
+    return [b.slice_axis(x, axis, *part) for part in zip(starts, sizes, strict=False)]
 
 
 def accumulate(b: TensorBuilder, combiner: str, x: Value, axis: int) -> Value:

@@ -18,6 +18,7 @@ from iree_py.frontends.onnx.node_builder import NodeBuilder
 from iree_py.frontends.onnx.registry import Subgraph, find_lowering
 from iree_py.frontends.onnx.repeats import costly_to_repeat
 from iree_py.frontends.options import DeclaredInput, ImportOptions, begin_main, chosen_outputs
+from iree_py.frontends.unsupported import refuse_operators
 from iree_py.ir import dims, plugins
 from iree_py.ir.core import Location, Module, Value
 from iree_py.ir.dialects import require
@@ -25,7 +26,6 @@ from iree_py.ir.dims import Dim
 
 OLDEST_OPSET = 7
 _DEEPEST_CALL = 50  # functions within functions: only one that calls itself goes deeper
-_NODES_NAMED = 3  # for each unsupported operator
 # What a lowering raises on operands or attributes that its operator doesn't allow.
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError)
 
@@ -103,21 +103,13 @@ class _Importer:
     # Support
 
     def _refuse_unsupported(self, nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> None:
-        places: dict[str, list[str]] = {}
-        for node in self._unsupported(nodes, opsets, set()):
-            name = f"{node.domain}.{node.op_type}" if _domain(node) else node.op_type
-            places.setdefault(name, []).append(repr(graphs.node_name(node)))
-        if not places:
-            return
-        entries = []
-        for name, found in places.items():
-            more = f" and {len(found) - _NODES_NAMED} more" if len(found) > _NODES_NAMED else ""
-            noun = "node" if len(found) == 1 else "nodes"
-            entries.append(f"{name} ({noun} {', '.join(found[:_NODES_NAMED])}{more})")
-        count = "1 operator that is" if len(places) == 1 else f"{len(places)} operators that are"
+        uses = (
+            (f"{n.domain}.{n.op_type}" if _domain(n) else n.op_type, graphs.node_name(n))
+            for n in self._unsupported(nodes, opsets, set())
+        )
         old = opsets.get("", OLDEST_OPSET) < OLDEST_OPSET
         hint = f" Convert it from opset {opsets['']} to {OLDEST_OPSET} or later." if old else ""
-        raise CompileError(f"{self.title} uses {count} not supported: {', '.join(entries)}.{hint}")
+        refuse_operators(self.title, uses, hint)
 
     def _unsupported(
         self, nodes: Iterable[NodeProto], opsets: Mapping[str, int], seen: set[int]

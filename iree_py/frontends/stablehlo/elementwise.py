@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from iree_py.element_types import BF16, BOOL, F16, F32, F64, ElementType
+from iree_py.element_types import BOOL, SIGNIFICANT_BITS, ElementType
 from iree_py.frontends import elementary
 from iree_py.frontends.mlir.importer import Importer
 from iree_py.frontends.stablehlo.registry import lowers, short_name
@@ -34,7 +34,6 @@ _FUNCTIONS = {
 }
 # As min and max, logic on comparisons of dims folds into dims.
 _ON_BOOLEANS = {"add": "max", "or": "max", "mul": "min", "and": "min"}
-_MANTISSA_BITS = {BF16: 7, F16: 10, F32: 23, F64: 52}
 
 
 @elementary.rounds_once
@@ -177,7 +176,7 @@ def bitcast(b: Importer, x: Value) -> Value:
 
 @lowers("stablehlo.reduce_precision")
 def reduce_precision(b: Importer, x: Value, *, exponent_bits: int, mantissa_bits: int) -> Value:
-    mantissa = _MANTISSA_BITS[x.element]
+    mantissa = SIGNIFICANT_BITS[x.element] - 1
     bits, result = _as_integers(b, x, "i"), x
     if (dropped := mantissa - mantissa_bits) > 0:
         tie_breaker = b.map("shr", [bits, dropped]) & 1

@@ -14,6 +14,7 @@ from iree_py.frontends.stablehlo.shapes import sizes_in, strided_slice
 from iree_py.ir import dims
 from iree_py.ir.core import Region, Value
 from iree_py.ir.dims import Shape
+from iree_py.tensor.strides import inverse
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class _Windows:
         if table.rank == 0:
             return b.broadcast(table, self.batch)
         contents = b.gather(b.transpose(table, self.order), self.indices(b), "clamp")
-        return b.transpose(contents, _inverse(self.contents_order))
+        return b.transpose(contents, inverse(self.contents_order))
 
     def write(
         self, b: Importer, tables: Sequence[Value], contents: Sequence[Value], body: Region | None
@@ -66,7 +67,7 @@ class _Windows:
             self.indices(b),
             body,
         )
-        return [b.transpose(result, _inverse(self.order)) for result in results]
+        return [b.transpose(result, inverse(self.order)) for result in results]
 
 
 def scatter_with(
@@ -153,7 +154,7 @@ def gather(
     contents = _clamped(b, table.shape, batch, starts, box).read(b, table)
     dropped = (*collapsed_slice_dims, *operand_batching_dims)
     contents = b.reshape(contents, (*batch, *(n for a, n in enumerate(box) if a not in dropped)))
-    return b.transpose(contents, _inverse(_batch_first(contents.rank, offset_dims)))
+    return b.transpose(contents, inverse(_batch_first(contents.rank, offset_dims)))
 
 
 @lowers("stablehlo.scatter")
@@ -233,7 +234,3 @@ def _signed(b: Importer, index: Value) -> Value:
 
 def _batch_first(rank: int, window_axes: Ints) -> list[int]:
     return [*(axis for axis in range(rank) if axis not in window_axes), *window_axes]
-
-
-def _inverse(permutation: Sequence[int]) -> list[int]:
-    return sorted(range(len(permutation)), key=permutation.__getitem__)

@@ -13,9 +13,9 @@ from iree_py.errors import CompileError
 from iree_py.frontends.torch import operators as operators  # fills the registry
 from iree_py.frontends.torch.node_builder import NodeBuilder
 from iree_py.frontends.torch.registry import find_lowering, operator_name
+from iree_py.frontends.unsupported import refuse_operators
 from iree_py.ir.core import Location
 
-_NODES_NAMED = 3  # for each unsupported operator
 # Where and how a tensor is stored means nothing here, and a result's type is on its node.
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 # What a lowering raises on a form of its operator that it doesn't know.
@@ -27,19 +27,8 @@ class _NodeError(CompileError):
 
 
 def refuse_unsupported(graph: GraphModule) -> None:
-    """One error lists every operator that has no lowering."""
-    places: dict[str, list[str]] = {}
-    for node in _calls(graph):
-        if find_lowering(node.target) is None:
-            places.setdefault(str(node.target), []).append(repr(_name(node)))
-    entries = [
-        f"{name} ({'nodes' if found[1:] else 'node'} {', '.join(found[:_NODES_NAMED])}"
-        f"{f' and {len(found) - _NODES_NAMED} more' if found[_NODES_NAMED:] else ''})"
-        for name, found in places.items()
-    ]
-    if entries:
-        count = f"{len(entries)} operators that are" if entries[1:] else "1 operator that is"
-        raise CompileError(f"The model uses {count} not supported: {', '.join(entries)}.")
+    unknown = (node for node in _calls(graph) if find_lowering(node.target) is None)
+    refuse_operators("The model", ((str(node.target), _name(node)) for node in unknown))
 
 
 def emit_graph(b: NodeBuilder, graph: GraphModule, inputs: Sequence[Any]) -> list[Any]:

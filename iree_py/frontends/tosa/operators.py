@@ -207,10 +207,7 @@ def tile(
 ) -> Value:
     repeats = known_integers(b, counts, multiples)
     require(len(repeats) == x.rank and min(repeats, default=0) >= 0, "each axis needs a multiple")
-    spaced = b.reshape(x, [size for old in x.shape for size in (1, old)])
-    pairs = list(zip(repeats, x.shape, strict=True))
-    repeated = b.broadcast(spaced, [size for pair in pairs for size in pair])
-    return b.reshape(repeated, [count * size for count, size in pairs])
+    return selection.tile(b, x, repeats)
 
 
 @lowers("tosa.transpose")

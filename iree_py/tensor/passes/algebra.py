@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from iree_py.element_types import BF16, BOOL, F16, F32, F64, ElementType
+from iree_py.element_types import BF16, BOOL, F16, SIGNIFICANT_BITS, ElementType
 from iree_py.ir.core import Op, Value
 from iree_py.ir.rewriter import Patterns
 from iree_py.tensor.matching import made_by_function, scalar, see
@@ -14,7 +14,6 @@ from iree_py.tensor.rewriting import Rewriter
 PATTERNS: Patterns[Rewriter] = Patterns()
 
 _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
-_SIGNIFICANT_BITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
 
 
 def _is_zero(number: float, element: ElementType, sign: int) -> bool:
@@ -135,5 +134,5 @@ def _holds(wide: ElementType, narrow: ElementType) -> bool:
     if narrow.is_float:
         return wide.is_float and wide.size > narrow.size
     if wide.is_float:
-        return 8 * narrow.size <= _SIGNIFICANT_BITS[wide]
+        return 8 * narrow.size <= SIGNIFICANT_BITS[wide]
     return wide.lowest <= narrow.lowest and narrow.highest <= wide.highest

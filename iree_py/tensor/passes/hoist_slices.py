@@ -9,6 +9,7 @@ from iree_py.ir.core import Module, Op, Region, Value
 from iree_py.ir.dims import Dim, Shape
 from iree_py.tensor.ops import ELEMENTWISE
 from iree_py.tensor.rewriting import Rewriter
+from iree_py.tensor.strides import inverse
 
 _ROW_WISE = ("tensor.normalize", "tensor.softmax", "tensor.scan", "tensor.argsort")
 
@@ -132,7 +133,7 @@ class _Hoister:
         if own is None:
             return None
         if op.name == "tensor.transpose":
-            order = sorted(range(len(shape)), key=op["permutation"].__getitem__)
+            order = inverse(op["permutation"])
             source = _Part(operands[0].shape, tuple(own.ranges[axis] for axis in order))
             return b.like(op, [self._read(operands[0], source)])
         if op.name == "tensor.attention" and not any((*own.ranges[:-2], own.ranges[-1])):

@@ -90,7 +90,7 @@ def _deviation(factor: Factor) -> _Deviation | None:
     if not 0 <= epsilon < math.inf:
         return None
     if difference := variance.operands("sub"):
-        squares, middle = _mean_square(difference[0]), _square_root_of(difference[1])
+        squares, middle = _mean_square(difference[0]), _base_of_square(difference[1])
         mean = statistics.mean(middle) if middle else None
         if squares and squares.is_plain and mean and mean.is_of(squares.data, squares.rows):
             return _Deviation(squares.data, squares.rows, True, 1.0, epsilon)
@@ -106,11 +106,11 @@ def _deviation(factor: Factor) -> _Deviation | None:
 def _mean_square(seen: Seen) -> Statistic | None:
     """Match `mean(y * y)`, as a statistic of y."""
     mean = statistics.mean(seen)
-    y = _square_root_of(mean.data) if mean else None
+    y = _base_of_square(mean.data) if mean else None
     return Statistic(y, mean.rows, mean.ratio) if mean and y else None
 
 
-def _square_root_of(seen: Seen) -> Seen | None:
+def _base_of_square(seen: Seen) -> Seen | None:
     pair = seen.operands("mul")
     if not pair or not pair[0].same_as(pair[1]):
         return None

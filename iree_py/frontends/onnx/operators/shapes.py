@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from iree_py.element_types import F32, F64, I64
+from iree_py.frontends import selection
 from iree_py.frontends.elementary import widen
 from iree_py.frontends.onnx.loading import element_type
 from iree_py.frontends.onnx.node_builder import IntList, Ints, NodeBuilder
@@ -13,7 +13,7 @@ from iree_py.frontends.onnx.registry import lowers
 from iree_py.ir import dims
 from iree_py.ir.core import Value
 from iree_py.ir.dialects import require
-from iree_py.ir.dims import Dim, Shape
+from iree_py.ir.dims import Dim
 
 
 @lowers("Constant")
@@ -166,10 +166,7 @@ def expand(b: NodeBuilder, x: Value, shape: Value) -> Value:
 def tile(b: NodeBuilder, x: Value, repeats: Value) -> Value:
     counts = b.sizes(repeats)
     require(len(counts) == x.rank, "there must be a count for each axis", list(counts), x.type)
-    pairs = list(zip(counts, x.shape, strict=True))
-    spread = b.reshape(x, [item for size in x.shape for item in (1, size)])
-    repeated = b.broadcast(spread, [item for pair in pairs for item in pair])
-    return b.reshape(repeated, [count * size for count, size in pairs])
+    return selection.tile(b, x, counts)
 
 
 @lowers("Concat", since=4)
@@ -195,14 +192,7 @@ def split(
     elif not sizes:
         chunk = dims.ceildiv(total, count)
         sizes = tuple(dims.clamp(total - chunk * index, 0, chunk) for index in range(count))
-    return tuple(parts_along(b, x, axis, sizes))
-
-
-def parts_along(b: NodeBuilder, x: Value, axis: int, sizes: Shape) -> list[Value]:
-    total = x.shape[b.axis(axis, x.rank)]
-    b.check(sum(sizes), "eq", total, "the parts must add up to the axis that is split")
-    starts = itertools.accumulate((0, *sizes))
-    return [b.slice_axis(x, axis, *part) for part in zip(starts, sizes, strict=False)]
+    return tuple(selection.parts_along(b, x, axis, sizes))
 
 
 @lowers("DepthToSpace")

@@ -112,10 +112,8 @@ def squeeze(b: NodeBuilder, x: Value, dim: int | Sequence[int]) -> Value:
 
 @lowers("repeat")
 def repeat(b: NodeBuilder, x: Value, repeats: Sequence[Integer]) -> Value:
-    pairs = list(zip(b.sizes(repeats), (1,) * (len(repeats) - x.rank) + x.shape, strict=True))
-    apart = b.reshape(x, [n for _, size in pairs for n in (1, size)])
-    copies = b.broadcast(apart, [n for pair in pairs for n in pair])
-    return b.reshape(copies, [count * size for count, size in pairs])
+    padded = b.reshape(x, (1,) * (len(repeats) - x.rank) + x.shape)
+    return selection.tile(b, padded, b.sizes(repeats))
 
 
 @lowers("flip")
@@ -165,9 +163,7 @@ def select(b: NodeBuilder, x: Value, dim: int, index: Integer) -> Value:
 
 @lowers("split_with_sizes")
 def split(b: NodeBuilder, x: Value, split_sizes: Sequence[Integer], dim: int = 0) -> list[Value]:
-    sizes = b.sizes(split_sizes)
-    b.check(sum(sizes), "eq", x.shape[dim], "the parts must add up to the axis that is split")
-    return [b.slice_axis(x, dim, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+    return selection.parts_along(b, x, dim, b.sizes(split_sizes))
 
 
 @lowers("slice_scatter", keep=True)
