@@ -196,6 +196,12 @@ def test_a_branch_on_a_formula_of_a_size_is_checked(torch):
             session.run([torch.ones(4)])
 
 
+def test_every_output_gets_a_name_of_its_own(torch):
+    for second, names in (("_b", ("output1", "_b")), ("0", ("output0", "output1"))):
+        program = export(torch, lambda x, key=second: {"output1": -x, key: x * 2}, torch.ones(2))
+        assert lower(program, "tensor").main["output_names"] == names
+
+
 def test_erfc_keeps_its_tail(torch):
     x = torch.cat([torch.linspace(-4, 28, 999), torch.tensor([-2, np.inf, -np.inf, np.nan])])
     inputs = x.half(), x, x.double()

@@ -119,10 +119,13 @@ def _user_outputs(b: NodeBuilder, program: ExportedProgram, results: list[Any]) 
     if len(set(paths)) != len(visible):
         paths = [""] * len(visible)
     found = [(path, x) for path, x in zip(paths, visible, strict=True) if x is not None]
-    return {
-        path if path[:1].isalpha() else f"output{index}": b.as_tensor(x)
-        for index, (path, x) in enumerate(found)
-    }
+    numbered = [f"output{index}" for index in range(len(found))]
+    names = [
+        path if path and not path[0].isdigit() else number
+        for (path, _), number in zip(found, numbered, strict=True)
+    ]
+    names = names if len(set(names)) == len(names) else numbered
+    return {name: b.as_tensor(x) for name, (_, x) in zip(names, found, strict=True)}
 
 
 def _paths(spec: Any) -> list[tuple[str, ...]]:
