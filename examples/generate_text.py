@@ -1,5 +1,6 @@
 """Generate text with GPT-2 or SmolLM2, and print the tokens a second.
 
+    pip install ".[dev]"                            # PyTorch, Transformers and the tokenizer
     python -m benchmarks.make_models models gpt2    # once: export it from PyTorch
     python examples/generate_text.py gpt2 "The lighthouse keeper"
 

@@ -59,9 +59,8 @@ def main() -> None:
     with iree_py.Session(compile_model()) as session:
         vectors = embed(session, load_tokenizer(), [options.query, *options.sentences])
     print(options.query)
-    for cosine, sentence in sorted(zip(vectors[1:] @ vectors[0], options.sentences, strict=True))[
-        ::-1
-    ]:
+    cosines = vectors[1:] @ vectors[0]
+    for cosine, sentence in sorted(zip(cosines, options.sentences, strict=True), reverse=True):
         print(f"{cosine:7.3f}  {sentence}")
 
 

@@ -1,7 +1,7 @@
 """A whole driver: it runs the llvm-cpu target's kernels on a queue, as an accelerator would.
 
 pip install ./examples/queue_driver
-iree-py run model.onnx --device queue://0 --input @inputs.npz
+iree-py run model.onnx --device queue://0 --input @images.npy
 """
 
 from __future__ import annotations

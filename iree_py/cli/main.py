@@ -17,7 +17,8 @@ SUBCOMMANDS = (compile, run, benchmark, explain, inspect, devices, opt)
 
 
 def make_parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="iree-py", description=iree_py.__doc__, allow_abbrev=False)
+    description = (iree_py.__doc__ or "").partition("\n")[0]
+    parser = ArgumentParser(prog="iree-py", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"iree-py {iree_py.__version__}")
     choices = parser.add_subparsers(metavar="COMMAND", required=True)
     for subcommand in SUBCOMMANDS:
