@@ -12,6 +12,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from iree_py.element_types import I8, U8
 from iree_py.flow.branches import are_long_branches
 from iree_py.flow.roles import FUSIBLE, GENERATORS, is_root
 from iree_py.ir import dims
@@ -20,6 +21,7 @@ from iree_py.tensor.ops import ELEMENTWISE, VIEWS
 
 MAX_CHAIN = 48  # ops fused in a row; it bounds the size of a kernel, and the depth of recursion
 _ROW_OPS = ("tensor.softmax", "tensor.normalize")
+_BYTES = (I8, U8)
 
 
 class Access(Enum):
@@ -99,7 +101,7 @@ class _Grouping:
             layouts[op.result] = layout
             taken.append(op)
             links += _links(op)
-            if not waiting:
+            if not waiting and not _is_widened_bytes(op.result):
                 length = len(taken)
             for user in op.result.users:
                 if (self._position[user], user) not in waiting:
@@ -183,7 +185,16 @@ def _can_fuse(op: Op, readers: dict[_Reader, int]) -> bool:
     accesses = [reader.access for reader in readers if reader.access is not Access.AT_LOAD]
     if op.name == "tensor.transpose" and any(map(_needs_rows, readers)):
         return _keeps_last_axis(op)
-    return op.name in (*VIEWS, "tensor.cast") or accesses in ([], [Access.ONCE])
+    is_free = op.name in VIEWS or (op.name == "tensor.cast" and op.result.element not in _BYTES)
+    return is_free or accesses in ([], [Access.ONCE])
+
+
+def _is_widened_bytes(value: Value) -> bool:
+    """Bytes are what is best stored: they are smaller, and integer products take them as such."""
+    while view := value.made_by(*VIEWS):
+        value = view.operands[0]
+    cast = value.made_by("tensor.cast")
+    return cast is not None and cast.operands[0].element in _BYTES and value.element not in _BYTES
 
 
 def _needs_rows(reader: _Reader) -> bool:

@@ -10,6 +10,7 @@ from iree_py.tensor.passes.fold_constants import fold_constants
 from iree_py.tensor.passes.hoist_slices import hoist_slices
 from iree_py.tensor.passes.licm import licm
 from iree_py.tensor.passes.merge_products import merge_products
+from iree_py.tensor.passes.multiply_bytes import multiply_bytes
 from iree_py.tensor.passes.raise_attention import raise_attention
 from iree_py.tensor.passes.raise_normalize import raise_normalize
 from iree_py.tensor.passes.raise_softmax import raise_softmax
@@ -22,6 +23,7 @@ PASSES: tuple[Pass, ...] = (
     dce,
     unify_dims,
     canonicalize,
+    multiply_bytes,
     fold_constants,
     # Inlined branches and simplified gathers leave new checks and sizes.
     unify_dims,

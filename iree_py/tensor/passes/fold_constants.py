@@ -6,17 +6,20 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from iree_py.element_types import I8, I32, U8
 from iree_py.ir import dims
 from iree_py.ir.core import Module, Op, Value
 from iree_py.ir.rewriter import Patterns
 from iree_py.tensor import evaluator, folding
 from iree_py.tensor.matching import constant_chain
+from iree_py.tensor.ops import VIEWS
 from iree_py.tensor.rewriting import Rewriter, rewrite
 
 # In elements. Larger constants are left to the weight packer, which never holds two copies.
 _LARGEST = 1 << 16
 _LARGEST_SHARED = 1 << 12
 _LARGEST_READ = 1 << 26
+_MOST_VIEWS = 4
 # Folding these would only make a constant larger, or hide what it is.
 _GENERATORS = ("tensor.constant", "tensor.dims", "tensor.iota", "tensor.broadcast")
 
@@ -30,7 +33,7 @@ def fold_constants(module: Module) -> None:
 
 @PATTERNS.on(*(name for name in evaluator.RULES if name not in _GENERATORS))
 def _fold(b: Rewriter, op: Op) -> Value | None:
-    if not _is_small(op.result, _LARGEST):
+    if not _is_small(op.result, _LARGEST) or _widens_a_factor(op):
         return None
     folded = folding.fold(op.name, op.operands, op.attributes, op.result.type)
     if folded is not None:
@@ -60,6 +63,20 @@ def _fold_totals(b: Rewriter, op: Op) -> Value | None:
             return None
         arrays[step.result] = array
     return b.constant(arrays[op.result], op.result.element)
+
+
+def _widens_a_factor(op: Op) -> bool:
+    """A product of integers is fastest if its schedule sees that they are bytes."""
+
+    def is_factor(value: Value, depth: int) -> bool:
+        return any(
+            user.name in ("tensor.matmul", "tensor.conv")
+            or (depth and user.name in VIEWS and is_factor(user.result, depth - 1))
+            for user in value.users
+        )
+
+    is_widening = op.name == "tensor.cast" and op.operands[0].element in (I8, U8)
+    return is_widening and op.result.element is I32 and is_factor(op.result, _MOST_VIEWS)
 
 
 def _apply(op: Op, operands: list[NDArray[Any]]) -> NDArray[Any] | None:

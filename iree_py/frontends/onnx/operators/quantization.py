@@ -102,17 +102,9 @@ def matmul_integer(
     lhs_zero: Value | None = None,
     rhs_zero: Value | None = None,
 ) -> Value:
-    """The zero points are taken out of the product, which is then one of bytes."""
     lhs_zero = None if lhs_zero is None else _for_rows(b, lhs_zero)
     rhs_zero = None if rhs_zero is None else _for_columns(b, rhs_zero)
-    if 1 in (lhs.rank, rhs.rank):
-        return b.matmul(_centered(b, lhs, lhs_zero), _centered(b, rhs, rhs_zero))
-    result = b.matmul(b.cast(lhs, I32), b.cast(rhs, I32))
-    if lhs_zero is not None and not b.holds(lhs_zero, 0):
-        result -= b.cast(lhs_zero, I32) * b.sum(b.cast(rhs, I32), -2, keepdims=True)
-    if rhs_zero is not None and not b.holds(rhs_zero, 0):
-        result -= b.sum(_centered(b, lhs, lhs_zero), -1, keepdims=True) * b.cast(rhs_zero, I32)
-    return result
+    return b.matmul(_centered(b, lhs, lhs_zero), _centered(b, rhs, rhs_zero))
 
 
 @lowers("MatMulIntegerToFloat", domain="com.microsoft")
