@@ -15,7 +15,7 @@ byte offset for each listed binding, then the int64 dims, then a pointer to the 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from iree_py.ir.dims import Dim
 
@@ -49,6 +49,9 @@ class Variant:
     triple: str = ""
     features: tuple[str, ...] = ()  # that the device must have, in LLVM's spelling for a CPU
     rank: int = 0  # of the variants that a device can run, it takes the highest
+    # The rest is for the compiler alone: a module file doesn't record it.
+    extends: str = field(default="", compare=False)  # the variant that this adds instructions to
+    cache_bytes: tuple[int, int] | None = field(default=None, compare=False)  # L1 and L2, if known
 
 
 @dataclass(frozen=True)

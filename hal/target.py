@@ -15,5 +15,8 @@ class Target(Protocol):
 
     def compile(
         self, executables: Sequence[Op], variant: Variant, advance: Callable[[], None]
-    ) -> list[CompiledExecutable]:
-        """Compile each `flow.executable`, calling `advance` as each one is done."""
+    ) -> Sequence[CompiledExecutable | None]:
+        """Compile each `flow.executable`, calling `advance` as each one is done.
+
+        None stands for the code of the variant that this one extends, which was listed earlier.
+        """

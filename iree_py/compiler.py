@@ -23,6 +23,7 @@ from iree_py.progress import Progress
 from iree_py.spelling import did_you_mean
 from iree_py.stream import pipeline as stream_pipeline
 from iree_py.stream.from_flow import convert_to_stream
+from iree_py.systems import require_supported_system
 from iree_py.tensor import pipeline as tensor_pipeline
 from iree_py.tensor.limits import refuse_oversized
 from iree_py.tensor.passes.narrow_weights import NARROW_TYPES, narrow_weights
@@ -149,7 +150,11 @@ def _generate_code(program: core.Module, variants: list[Variant], progress: Prog
     for variant in variants:
         progress.begin(f"Compiling for {variant.name}", len(executables))
         compiled = TARGETS[variant.target].compile(executables, variant, progress.advance)
-        code[variant] = dict(zip(names, compiled, strict=True))
+        own = {name: item for name, item in zip(names, compiled, strict=True) if item}
+        if not variant.extends:
+            code[variant] = own
+        elif own:
+            code[variant] = next(code[base] for base in code if base.name == variant.extends) | own
     return code
 
 
@@ -173,6 +178,7 @@ def _narrowing(weights: str) -> list[Pass]:
 
 
 def _variants(targets: str | Iterable[str], cpus: str | Iterable[str]) -> list[Variant]:
+    require_supported_system(CompileError)
     names, cpu_names = _names(targets, "targets"), _names(cpus, "cpus")
     if "all" in names:
         names = [*TARGETS.built_in, *(name for name in names if name != "all")]

@@ -12,6 +12,7 @@ from iree_py.hal.binding import Code
 from iree_py.ir import core
 from iree_py.module_file import read_module, write_module
 from iree_py.signature import Signature, TensorSpec
+from iree_py.systems import require_supported_system
 
 
 class Module:
@@ -74,4 +75,5 @@ class Module:
 
 def load(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Module:
     """Open a module file, or the bytes of one. It holds native code: load only what you trust."""
+    require_supported_system(ModuleError)
     return Module(*read_module(source))

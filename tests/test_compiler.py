@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 import iree_py
 from iree_py import compiler
+from iree_py.hal import host_processor
 from iree_py.hal.targets import cpu_workers
 from iree_py.ir.printer import print_module
 
@@ -61,6 +62,18 @@ def test_the_cache_serves_only_the_same_model_and_options(compiles, tmp_path):
         entry.write_bytes(entry.read_bytes()[:-1])
     assert iree_py.compile(tied_model(), outputs=["hidden"]).to_bytes() == first.to_bytes()
     assert len(compiles) == 4
+
+
+def test_only_code_for_the_host_depends_on_its_caches(compiles, monkeypatch):
+    def blocked_for(cpu, l2_bytes):
+        sizes = {1: 32 << 10, 2: l2_bytes}
+        monkeypatch.setattr(host_processor, "cache_bytes", sizes.get)
+        return iree_py.compile(tied_model(), outputs=["logits"], cpus=cpu).to_bytes()
+
+    assert blocked_for("host", 256 << 10) != blocked_for("host", 2 << 20)
+    assert blocked_for("host", 1 << 30) == blocked_for("host", 2 << 20)
+    assert len(compiles) == 2
+    assert blocked_for("aarch64", 256 << 10) == blocked_for("aarch64", 2 << 20)
 
 
 def many_kernels():

@@ -192,6 +192,6 @@ def test_the_assembly_has_the_kernels(model, capsys):
 
 
 @pytest.mark.parametrize("option", [("--target", "cuda"), ("--cpu", "all")])
-def test_it_is_for_one_cpu(model, capsys, option):
+def test_it_is_for_one_architecture(model, capsys, option):
     assert main(["compile", str(model), "--emit", "asm", *option]) == 1
-    assert "one CPU at a time" in capsys.readouterr().err
+    assert "one architecture at a time" in capsys.readouterr().err

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from iree_py.errors import DeviceError
+from iree_py.hal import host_processor
 from iree_py.hal.device import DeviceInfo
+from iree_py.systems import require_supported_system
 
 libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -22,14 +24,9 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 @cache
 def describe_host() -> DeviceInfo:
-    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
-        raise DeviceError(
-            "The cpu driver runs on Linux, on x86-64 or aarch64; this is "
-            f"{platform.system()} on {platform.machine()}. Use a Linux container, or WSL 2."
-        )
+    require_supported_system(DeviceError)
     import llvmlite.binding as llvm
 
-    features = frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
     memory = _memory()
     return DeviceInfo(
         driver="cpu",
@@ -40,7 +37,7 @@ def describe_host() -> DeviceInfo:
         formats=("o",),
         memory=memory,
         largest_allocation=memory,
-        features=features | {"f16", "f64"},
+        features=host_processor.features() | {"f16", "f64"},
         architecture=platform.machine(),
     )
 

@@ -12,6 +12,8 @@ The operands of an instruction have one type, unless its line below says otherwi
     rem and or xor shl shr        integers and bools; a shift count is less than the width
     fma                           a * b + c, rounded once or twice
     dot_halves                    CPU only: of two i32, the sum of the products of their i16 halves
+    dot_bytes                     CPU only: c plus the products of the bytes of the i32 a and b,
+                                  whose types are `detail`
     widen_half                    CPU only: the f32 that the bits of an f16 stand for
     abs sqrt floor ceil round     floats; round goes to even
     eq ne lt le                   give bools; only `ne` holds for NaN

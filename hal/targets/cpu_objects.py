@@ -22,13 +22,18 @@ class Processor:
     variant: Variant
     llvm_cpu: str
     machine: Machine
+    llvm_features: str = ""  # beyond those of `llvm_cpu`
 
 
 def compile_executable(executable: Op, processor: Processor) -> CompiledExecutable:
     plan = schedule(executable, processor.machine)
-    code = target_machine(processor).emit_object(optimized_module(plan, processor))
+    code = target_machine(processor.variant.triple).emit_object(optimized_module(plan, processor))
+    return described(plan, Binary("o", code))
+
+
+def described(plan: Plan, *binaries: Binary) -> CompiledExecutable:
     return CompiledExecutable(
-        (Binary("o", code),),
+        binaries,
         tuple(plan.launches),
         plan.scratch_bytes,
         plan.worker_scratch_bytes,
@@ -40,10 +45,10 @@ def compile_executable(executable: Op, processor: Processor) -> CompiledExecutab
 def optimized_module(plan: Plan, processor: Processor) -> Any:
     module = ir.Module(plan.dispatch.name)
     module.triple = processor.variant.triple
-    machine = target_machine(processor)
+    machine = target_machine(processor.variant.triple)
     module.data_layout = str(machine.target_data)
     for kernel in plan.kernels:
-        CpuPrinter(module, kernel).print()
+        CpuPrinter(module, kernel, processor.llvm_cpu, processor.llvm_features).print()
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.verify()
     # The schedules have already vectorised, unrolled and hoisted, so tidying up is enough.
@@ -56,9 +61,10 @@ def optimized_module(plan: Plan, processor: Processor) -> Any:
 
 
 @cache
-def target_machine(processor: Processor) -> Any:
+def target_machine(triple: str) -> Any:
+    """For any CPU of the architecture: each kernel names its own, so one object may have many."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(processor.variant.triple).create_target_machine(
-        cpu=processor.llvm_cpu, opt=2, reloc="pic", codemodel="small"
+    return llvm.Target.from_triple(triple).create_target_machine(
+        opt=2, reloc="pic", codemodel="small"
     )

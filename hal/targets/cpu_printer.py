@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from iree_py.hal.codegen.kernel import Memory, Node
+from iree_py.hal.codegen.kernel import Kernel, Memory, Node
 from iree_py.hal.compiled import ALIGNMENT
 from iree_py.hal.targets.llvm_printer import (
     I1,
@@ -30,11 +30,15 @@ _READ, _KEEP_IN_L2, _DATA = I32(0), I32(2), I32(1)
 
 
 class CpuPrinter(LlvmPrinter):
+    def __init__(self, module: Any, kernel: Kernel, cpu: str, features: str) -> None:
+        self._processor = (f'"target-cpu"="{cpu}"', f'"target-features"="{features}"')
+        super().__init__(module, kernel)
+
     def declare_kernel(self) -> Any:
         signature = ir.FunctionType(VOID, [_POINTER, _POINTER, _POINTER, I64, I64])
         function = ir.Function(self.module, signature, self.kernel.name)
         # llvmlite's own `add` knows only the attributes that have no value.
-        set.update(function.attributes, _ATTRIBUTES)
+        set.update(function.attributes, _ATTRIBUTES, self._processor)
         function.args[1].add_attribute("noalias")
         self._bindings = self.kernel.bindings
         return function
@@ -77,6 +81,18 @@ class CpuPrinter(LlvmPrinter):
             for half in (0, 1)
         )
         return self.builder.add(even, odd)
+
+    def print_dot_bytes(self, node: Node, a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
+        left, right = node.detail
+        if left is right:
+            instruction = "sdot" if left.is_signed else "udot"
+            name = f"llvm.aarch64.neon.{instruction}.v{node.lanes}i32.v{4 * node.lanes}i8"
+        else:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * node.lanes}"  # also AVX-VNNI's
+        # x86 takes the unsigned side first, and Arm can repeat one lane of the second.
+        factors = (b, a) if left.is_signed or left is right else (a, b)
+        bytes = ir.VectorType(ir.IntType(8), 4 * node.lanes)
+        return self.call(name, c.type, [c, *(self.builder.bitcast(x, bytes) for x in factors)])
 
     def print_widen_half(self, node: Node, bits: LlvmValue) -> LlvmValue:
         half = ir.HalfType() if node.lanes == 1 else ir.VectorType(ir.HalfType(), node.lanes)

@@ -5,23 +5,27 @@ It does for a C caller what `hal/native.py` and `drivers/cpu/pool.py` do for a s
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import xxhash
 from llvmlite import ir
 
 from iree_py.drivers.cpu import layout
 from iree_py.drivers.cpu.routines import I64, Routine, Word
 from iree_py.hal import bytecode
+from iree_py.hal.compiled import Variant
 from iree_py.ir.core import UNKNOWN, Op
 from iree_py.ir.dims import symbol_name
 from iree_py.native_output import programs
+from iree_py.native_output.feature_checks import define_feature_check
 from iree_py.native_output.programs import HostProgram, HostPrograms
 
 # An open model is one block of memory: these fields, the frame of each program, then the thread
 # pool, then a pthread_t for each thread. Offsets are in bytes.
-_FILE, _PACKED = 0, 8
+_FILE, _PACKED, _RANK_OF_VARIANT = 0, 8, 16
 _LINE = 128
 _STATUS, _FRAMES = _LINE, 2 * _LINE
 # The fields of an iree_py_tensor.
@@ -33,30 +37,57 @@ _NO_MEMORY = "there is not enough memory"
 _O_RDONLY_CLOEXEC, _SEEK_END, _PROT_READ, _MAP_PRIVATE, _MADV_DONTNEED = 0o2000000, 2, 1, 2, 4
 
 
-def define_api(module: Any, name: str, host: HostPrograms) -> list[str]:
-    """Add the API to the runtime's module, and return the names of its functions."""
-    api = _Api(module, host)
-    api.define_close(f"{name}_close")
-    api.define_open(f"{name}_open", f"{name}_close")
-    api.define_run(f"{name}_run")
-    return [f"{name}_{verb}" for verb in ("open", "run", "close")]
+def define_api(module: Any, name: str, variants: Mapping[Variant, HostPrograms]) -> list[str]:
+    """Add the API to the runtime's module, and return the names of its functions.
+
+    `open` takes the best variant that the processor can run, and the state remembers which.
+    """
+    names = [f"{name}_{verb}" for verb in ("open", "run", "close")]
+    opening, running, closing = map(partial(Routine, module), names, (3, 3, 1))
+    opening.store(0, opening.arguments[2])
+    with running.when(running.test(running.arguments[0], "==", 0)):
+        running.finish(_text(module, "the model is not open"))
+    with closing.when(closing.test(closing.arguments[0], "==", 0)):
+        closing.finish()
+    ranked = sorted(variants, key=lambda variant: -variant.rank)
+    for variant in ranked:
+        api = _Api(module, variants[variant], variant)
+        define_feature_check(module, check := f"suits.{variant.name}", variant.features)
+        with opening.when(opening.test(opening.call(check), "!=", 0)):
+            opening.finish(opening.call(api.open, *opening.arguments))
+        for r, function in ((running, api.run), (closing, api.close)):
+            with r.when(r.test(r.load(r.arguments[0], _RANK_OF_VARIANT), "==", variant.rank)):
+                r.finish(r.call(function, *r.arguments))
+    message = (
+        f"this processor lacks instructions of {ranked[-1].name}, which the model was compiled "
+        "for; compile it again with an older --cpu"
+    )
+    opening.finish(_text(module, message))
+    running.finish(_text(module, "the model is not open"))
+    closing.finish()
+    return names
 
 
 class _Api:
-    def __init__(self, module: Any, host: HostPrograms) -> None:
+    """The functions of one variant. `open`, `run` and `close` are their names."""
+
+    def __init__(self, module: Any, host: HostPrograms, variant: Variant) -> None:
         self._module = module
         self._host = host
-        self._data: dict[bytes, Any] = {}
+        self._variant = variant
         self._frames: dict[HostProgram, int] = {}
         self._pool = _FRAMES
         for program in (host.pack, host.run):
             self._frames[program] = self._pool
             self._pool += -(-8 * len(program.code.frame) // _LINE) * _LINE
+        self.open, self.run, self.close = (f"{v}.{variant.name}" for v in ("open", "run", "close"))
+        self._define_close()
+        self._define_open()
+        self._define_run()
 
-    def define_open(self, name: str, close: str) -> None:
-        r, host = Routine(self._module, name, 3), self._host
+    def _define_open(self) -> None:
+        r, host = Routine(self._module, self.open, 3), self._host
         path, asked, result = r.arguments
-        r.store(0, result)
         self._fail_if(r, r.test(r.min(asked, r.sub(_MOST_THREADS, asked)), "<", 0),
                       f"threads must be from 0 to {_MOST_THREADS}")  # fmt: skip
         threads = r.select(r.test(asked, "==", 0), _int(r, r.call("get_nprocs")), asked)
@@ -64,16 +95,17 @@ class _Api:
         model = _allocate(r, size)
         self._fail_if(r, r.test(model, "==", 0), _NO_MEMORY)
         r.call("memset", model, 0, size)
+        r.store(self._variant.rank, model, _RANK_OF_VARIANT)
 
         @contextmanager
         def giving_up_if(condition: Word) -> Iterator[None]:
             with r.when(condition):
-                r.call(close, model)
+                r.call(self.close, model)
                 yield
 
         def require(condition: Word, message: str) -> None:
             with giving_up_if(r.builder.not_(condition)):
-                r.finish(self._text(message))
+                r.finish(_text(self._module, message))
 
         file = _int(r, r.call("open", path, _O_RDONLY_CLOEXEC))
         require(r.test(file, ">=", 0), "the weights file can't be opened")
@@ -93,7 +125,7 @@ class _Api:
         known |= {kernel: self._kernel(kernel) for kernel in host.kernels}
         for program, offset in self._frames.items():
             frame, initial = r.add(model, offset), program.code.frame.tobytes()
-            r.call("memcpy", frame, self._bytes(initial), len(initial))
+            r.call("memcpy", frame, _bytes(self._module, initial), len(initial))
             r.store(bytecode.INT64_MAX, frame, 8 * bytecode.DEADLINE)
             r.store(r.add(model, _STATUS), frame, 8 * bytecode.STATUS)
             for symbol, value in known.items():
@@ -105,10 +137,9 @@ class _Api:
         r.store(model, result)
         r.finish()
 
-    def define_run(self, name: str) -> None:
-        r, program = Routine(self._module, name, 3), self._host.run
+    def _define_run(self) -> None:
+        r, program = Routine(self._module, self.run, 3), self._host.run
         model, inputs, outputs = r.arguments
-        self._fail_if(r, r.test(model, "==", 0), "the model is not open")
         frame, body = r.add(model, self._frames[program]), program.function.regions[0]
         for index, value in enumerate(body.arguments):
             tensor, spec = r.add(inputs, index * _TENSOR_SIZE), self._host.signature.inputs[index]
@@ -132,12 +163,10 @@ class _Api:
             r.store(r.add(frame, 8 * program.shapes[index]), tensor, _SHAPE)
         r.finish()
 
-    def define_close(self, name: str) -> None:
+    def _define_close(self) -> None:
         """It also undoes an `open` that stopped half way: what that didn't reach is zero."""
-        r = Routine(self._module, name, 1)
+        r = Routine(self._module, self.close, 1)
         (model,) = r.arguments
-        with r.when(r.test(model, "==", 0)):
-            r.finish()
         pool = r.add(model, self._pool)
         r.release(1, pool, layout.STOP)
         with r.each(r.load(pool, layout.THREADS)) as index:
@@ -169,10 +198,10 @@ class _Api:
 
     def _define_execution(self, name: str, program: HostProgram) -> str:
         """A function that executes `program`, grows its slots, and returns its error or 0."""
-        r = Routine(self._module, f"execute.{name}", 1)
+        r = Routine(self._module, f"execute.{name}.{self._variant.name}", 1)
         (model,) = r.arguments
         frame, pool = r.add(model, self._frames[program]), r.add(model, self._pool)
-        instructions = self._bytes(program.code.instructions.tobytes())
+        instructions = _bytes(self._module, program.code.instructions.tobytes())
         start = r.variable(0)
         with r.forever():
             position = r.call("execute", pool, instructions, frame, r.load(start))
@@ -200,34 +229,36 @@ class _Api:
     def _report(self, r: Routine, op: Op, status_word: Word) -> None:
         if op.name == "control.check":
             place = "" if op.location == UNKNOWN else f"at {op.location}, "
-            r.finish(self._text(place + op["message"]))
+            r.finish(_text(self._module, place + op["message"]))
             return
         status = r.load(status_word, bits=32)
         r.store(0, status_word)
         for number, message in enumerate(op["faults"], 1):
             self._fail_if(r, r.test(status, "==", number), message)
-        r.finish(self._text(f"at {op.location}, a value is out of range"))
+        r.finish(_text(self._module, f"at {op.location}, a value is out of range"))
 
     def _fail_if(self, r: Routine, condition: Word, message: str) -> None:
         with r.when(condition):
-            r.finish(self._text(message))
-
-    def _text(self, message: str) -> Word:
-        return self._bytes(message.encode(errors="replace") + b"\0")
-
-    def _bytes(self, data: bytes) -> Word:
-        if data not in self._data:
-            type = ir.ArrayType(ir.IntType(8), len(data))
-            constant = ir.GlobalVariable(self._module, type, f"data.{len(self._data)}")
-            constant.initializer, constant.global_constant = type(bytearray(data)), True
-            constant.linkage, constant.align = "private", 8
-            self._data[data] = constant.ptrtoint(I64)
-        return self._data[data]
+            r.finish(_text(self._module, message))
 
     def _kernel(self, name: str) -> Word:
         """Its address. The linker gives this declaration its real type."""
         declared = self._module.globals.get(name)
         return (declared or ir.Function(self._module, ir.FunctionType(I64, []), name)).ptrtoint(I64)
+
+
+def _text(module: Any, message: str) -> Word:
+    return _bytes(module, message.encode(errors="replace") + b"\0")
+
+
+def _bytes(module: Any, data: bytes) -> Word:
+    name = f"data.{xxhash.xxh3_128_hexdigest(data)}"
+    if name not in module.globals:
+        type = ir.ArrayType(ir.IntType(8), len(data))
+        constant = ir.GlobalVariable(module, type, name)
+        constant.initializer, constant.global_constant = type(bytearray(data)), True
+        constant.linkage, constant.align = "private", 8
+    return module.globals[name].ptrtoint(I64)
 
 
 def _allocate(r: Routine, size: Word) -> Word:

@@ -48,7 +48,7 @@ typedef struct ${name}_state ${name}_state;
 /* Both of these return NULL on success, and else a message that must not be freed. */
 
 /* Maps the weights file, which must not change until the state is closed, and packs the weights.
-   `threads` counts the caller; 0 means one for each processor. */
+   `threads` counts the caller; 0 means one for each processor. It fails on too old a processor. */
 const char *${name}_open(const char *weights_path, int64_t threads, ${name}_state **state);
 
 /* One run at a time for each state. The outputs belong to the state, and last until its next run,

@@ -27,10 +27,6 @@ from iree_py.stream.stacking import aligned
 THREADS, FILE, PACKED = "<threads>", "<weights file>", "<packed weights>"
 
 
-def kernel_symbol(executable: str, kernel: str) -> str:
-    return f"{executable}.{kernel}"
-
-
 def given_size(input: int, axis: int) -> str:
     return f"<input {input}, axis {axis}>"
 
@@ -72,8 +68,8 @@ class HostPrograms(Linkage):
             self._packed_offsets[identity] = self.packed_bytes
             self.packed_bytes += aligned(op["size"])
         self.kernels = [
-            kernel_symbol(name, launch.kernel)
-            for name, compiled in code.items()
+            launch.kernel
+            for compiled in code.values()
             for launch in (*compiled.pack_launches, *compiled.launches)
         ]
         self.symbols = (THREADS, FILE, PACKED, *self.kernels, *_check_shapes(main, self.signature))
@@ -86,7 +82,7 @@ class HostPrograms(Linkage):
         return dims.symbol(PACKED) + self._packed_offsets[op["executable"], op["keys"]]
 
     def kernel(self, executable: str, name: str) -> Dim:
-        return dims.symbol(kernel_symbol(executable, name))
+        return dims.symbol(name)
 
 
 def _check_shapes(main: Op, signature: Signature) -> list[str]:

@@ -16,7 +16,7 @@ class WeightsFile:
         self._store = store
         self.offsets: dict[str, int] = {}
         self.size = ALIGNMENT
-        for key in dict.fromkeys(keys):
+        for key in sorted(set(keys)):  # in one order for every variant of the code
             self.offsets[key] = self.size
             self.size += aligned(store.size(key))
         # A key is a hash of its weight, so the code can tell another model's file from its own.

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
+from iree_py.hal.codegen.cpu.factors import Factors
 from iree_py.hal.codegen.cpu.gemm import Gemm, RightSide, schedule_gemm
 from iree_py.hal.codegen.cpu.operands import (
     Locate,
     copied,
+    factors_in_place,
     in_place,
-    multiplies_pairs,
     narrow_type,
-    paired_rows,
+    with_factors,
 )
-from iree_py.hal.codegen.cpu.plan import Plan
+from iree_py.hal.codegen.cpu.plan import Machine, Plan
 from iree_py.hal.codegen.cpu.windows import schedule_depthwise
 from iree_py.hal.codegen.cpu.winograd import schedule_winograd, suits_winograd
 from iree_py.hal.codegen.dispatch import computed_as
@@ -46,20 +48,25 @@ def _read_padded(op: Op, e: Elements, index: Shape, lanes: Lanes) -> Node:
     return e.read_if(inside, lanes, read, e.k.constant(0, computed_as(image.element)))
 
 
-def _padded_image(plan: Plan, op: Op, order: Sequence[int], run_axes: int, paired: bool) -> Locate:
+def _padded_image(
+    plan: Plan, op: Op, order: Sequence[int], run_axes: int, factors: Factors | None
+) -> Locate:
     """The image, with its padding, and with the last `run_axes` of `order` consecutive."""
     image = op.operands[0]
-    if {*op["low"], *op["high"]} == {0} and (
-        found := in_place(plan, image, order[::-1][:run_axes])
-    ):
-        return found
+    if {*op["low"], *op["high"]} == {0}:
+        axes = order[::-1][:run_axes]
+        found = (
+            factors_in_place(plan, image, factors, axes) if factors else in_place(plan, image, axes)
+        )
+        if found:
+            return found
     pads = zip(op["low"], image.shape[1:-1], op["high"], strict=True)
     padded = (image.shape[0], *(dims.maximum(sum(parts), 0) for parts in pads), image.shape[-1])
 
     def read(e: Elements, index: Shape, lanes: Lanes) -> Node:
         return _read_padded(op, e, _from_order(index, order), lanes)
 
-    locate = copied(plan, image, _in_order(padded, order), read, paired)
+    locate = copied(plan, image, _in_order(padded, order), read, factors)
     return lambda index: locate(_in_order(index, order))
 
 
@@ -71,24 +78,35 @@ def _from_order(items: Shape, order: Sequence[int]) -> Shape:
     return tuple(items[order.index(axis)] for axis in range(len(order)))
 
 
+def _factors(machine: Machine, op: Op) -> Factors | None:
+    """An i32 must not hold channels of two groups."""
+    inputs = op.operands[1].shape[-2]
+    if not isinstance(inputs, int) or inputs == 0:
+        return None
+    for factors in (Factors.of(op, machine), Factors.of(op, replace(machine, byte_signs=None))):
+        if factors and (op["groups"] == 1 or inputs % factors.count == 0):
+            return factors
+    return None
+
+
 def _schedule_implicit_gemm(plan: Plan, op: Op) -> None:
     """The depth runs over taps and channels in the order in which they lie in the image."""
     image, filter = op.operands
     *window, inputs, _ = filter.shape
     pixels, outputs = op.result.shape[:-1], op.result.shape[-1] // op["groups"]
-    paired = multiplies_pairs(op) and inputs % 2 == 0
+    factors = _factors(plan.machine, op)
     taps_are_neighbours = op["dilations"][-1] == 1
     # A network's input comes as planes of colour, and turning it would cost more than the product.
     is_planar = (
         taps_are_neighbours
-        and not paired
+        and not factors
         and dims.provably_le(3, window[-1])
         and axis_stride(image, image.shape, image.rank - 2) == 1
     )
     order = [len(window), *range(len(window))] if is_planar else [*range(len(window) + 1)]
     run_axes = 2 if taps_are_neighbours and op["groups"] == 1 and not is_planar else 1
     depth = _in_order(filter.shape[:-1], order)
-    locate = _padded_image(plan, op, [0, *(axis + 1 for axis in order)], run_axes, paired)
+    locate = _padded_image(plan, op, [0, *(axis + 1 for axis in order)], run_axes, factors)
 
     def left(group: Dim, row: Dim, segment: Dim) -> Buffer:
         n, *corner = delinearize(row, pixels)
@@ -106,17 +124,15 @@ def _schedule_implicit_gemm(plan: Plan, op: Op) -> None:
         e.finish(x, (*delinearize(row, pixels), group * outputs + column), lanes)
 
     side = RightSide(right, plan.dispatch.can_pack(filter), narrow=narrow_type(filter))
-    run = dims.product(depth[-run_axes:])
     gemm = Gemm(
         computed_as(image.element),
         op["groups"],
         dims.product(pixels),
         outputs,
         segments=dims.product(depth[:-run_axes]),
-        run=run // 2 if paired else run,
+        run=dims.product(depth[-run_axes:]),
         left=left,
-        right=paired_rows(side, run) if paired else side,
+        right=side,
         finish=finish,
-        paired=paired,
     )
-    schedule_gemm(plan, gemm)
+    schedule_gemm(plan, with_factors(plan, gemm, factors, inputs) if factors else gemm)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from iree_py.element_types import ElementType
 from iree_py.hal.codegen.builder import KernelBuilder
+from iree_py.hal.codegen.cpu.factors import Factors
 from iree_py.hal.codegen.cpu.plan import THREADS, Machine, Plan, read_only, share_of
 from iree_py.hal.codegen.cpu.tiles import (
     TILE_ROWS,
@@ -27,6 +28,8 @@ from iree_py.ir.dims import Dim
 
 _GROUPS_PER_THREAD = 8  # so that threads end together though they run unevenly
 _GROUP_PRODUCTS = 1 << 16  # multiply-adds; less is not worth another thread
+
+Finish = Callable[[Elements, Node, Dim, Dim, Dim, Lanes], None]  # (x, batch, row, column, lanes)
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,9 @@ class Gemm:
     run: Dim
     left: Callable[[Dim, Dim, Dim], Buffer]  # (batch, row, segment): where a run starts
     right: RightSide | PackedPanels
-    finish: Callable[[Elements, Node, Dim, Dim, Dim, Lanes], None]  # (x, batch, row, column, lanes)
+    finish: Finish
     enabled: Dim = 1
-    paired: bool = False  # each i32 of both sides holds two 16-bit factors
+    factors: Factors | None = None  # if each element of both sides holds several
 
     @property
     def depth(self) -> Dim:
@@ -250,7 +253,7 @@ def _multiply_block(
                 slab.segments,
                 accumulate=k.less(0, number),
                 upcoming=upcoming,
-                paired=gemm.paired,
+                factors=gemm.factors,
             ),
         )
 

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from iree_py.hal.codegen.builder import KernelBuilder
+from iree_py.hal.codegen.cpu.factors import Factors
 from iree_py.hal.codegen.cpu.gemm import Gemm, RightSide, schedule_gemm
 from iree_py.hal.codegen.cpu.operands import (
     copied,
+    factors_in_place,
     in_place,
-    multiplies_pairs,
     narrow_type,
-    paired_rows,
+    with_factors,
 )
 from iree_py.hal.codegen.cpu.plan import Plan
 from iree_py.hal.codegen.cpu.vectors import fold_lanes, for_vectors, masked
@@ -43,9 +44,10 @@ def schedule_matmul(plan: Plan, op: Op) -> None:
         _schedule_dot_products(plan, op, few_rows)
     if few_rows == 1:
         return
-    paired = multiplies_pairs(op)
-    locate = in_place(plan, lhs) or copied(
-        plan, lhs, lhs.shape, lambda e, index, lanes: e.read(lhs, index, lanes), paired
+    factors = Factors.of(op, plan.machine)
+    found = factors_in_place(plan, lhs, factors) if factors else in_place(plan, lhs)
+    locate = found or copied(
+        plan, lhs, lhs.shape, lambda e, index, lanes: e.read(lhs, index, lanes), factors
     )
 
     def row_index(b: Dim, row: Dim) -> Shape:
@@ -69,14 +71,13 @@ def schedule_matmul(plan: Plan, op: Op) -> None:
         rows,
         columns,
         segments=1,
-        run=dims.ceildiv(depth, 2) if paired else depth,
+        run=depth,
         left=lambda b, row, segment: locate((*row_index(b, row), 0)),
-        right=paired_rows(side, depth) if paired else side,
+        right=side,
         finish=finish,
         enabled=1 - few_rows,
-        paired=paired,
     )
-    schedule_gemm(plan, gemm)
+    schedule_gemm(plan, with_factors(plan, gemm, factors, depth) if factors else gemm)
 
 
 def _schedule_dot_products(plan: Plan, op: Op, enabled: Dim) -> None:

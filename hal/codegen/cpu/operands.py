@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
-from iree_py.element_types import BF16, BOOL, F16, F32, I8, I16, I32, U8, ElementType
+from iree_py.element_types import BF16, F16, F32, I8, I32, ElementType
 from iree_py.hal.codegen.cpu.elementwise import Read, Sweep, sweep, write_to
-from iree_py.hal.codegen.cpu.gemm import RightSide
+from iree_py.hal.codegen.cpu.factors import Factors
+from iree_py.hal.codegen.cpu.gemm import Finish, Gemm, RightSide
 from iree_py.hal.codegen.cpu.plan import Plan, read_only
+from iree_py.hal.codegen.cpu.vectors import for_vectors
 from iree_py.hal.codegen.dispatch import computed_as
 from iree_py.hal.codegen.elements import Elements, Lanes, place_of
-from iree_py.hal.codegen.indexing import linearize, stride_along
+from iree_py.hal.codegen.indexing import delinearize, linearize, stride_along
 from iree_py.hal.codegen.kernel import Buffer, Node
 from iree_py.ir import dims
-from iree_py.ir.core import Op, Value
+from iree_py.ir.core import Value
 from iree_py.ir.dims import Dim, Shape
-from iree_py.tensor.ops import VIEWS
 
 Locate = Callable[[Shape], Buffer]  # where the element with an index lies
+
+_STRIP = 64  # columns that are summed together: a cache line of bytes
 
 
 def in_place(plan: Plan, value: Value, axes: Sequence[int] = (-1,)) -> Locate | None:
     """`value` where it lies, if `axes`, innermost first, are together consecutive in memory."""
-    probe = tuple(dims.symbol(f"axis{axis}", size) for axis, size in enumerate(value.shape))
+    probe = _any_index(value)
     place = place_of(value, probe)
     if place is None or computed_as(value.element) is not value.element:
         return None
@@ -40,22 +45,43 @@ def in_place(plan: Plan, value: Value, axes: Sequence[int] = (-1,)) -> Locate | 
     return locate
 
 
-def copied(plan: Plan, like: Value, shape: Shape, read: Read, paired: bool) -> Locate:
-    """A dense copy in scratch. If `paired`, two neighbours share each i32, as 16-bit halves."""
+def factors_in_place(
+    plan: Plan, value: Value, factors: Factors, axes: Sequence[int] = (-1,)
+) -> Locate | None:
+    """What `value` was widened from, as i32s, if that lies in memory as `factors` wants it."""
+    cast = value.made_by("tensor.cast")
+    if not cast or cast.operands[0].element is not factors.left or factors.shift:
+        return None
+    found = in_place(plan, cast.operands[0], axes)
+    if found is None or value.shape[-1] % factors.count != 0:
+        return None
+    if found((*_any_index(value)[:-1], 0)).start % factors.count != 0:
+        return None
+    return lambda index: replace(at := found(index), element=I32, start=at.start // factors.count)
+
+
+def _any_index(value: Value) -> Shape:
+    return tuple(dims.symbol(f"axis{axis}", size) for axis, size in enumerate(value.shape))
+
+
+def copied(plan: Plan, like: Value, shape: Shape, read: Read, factors: Factors | None) -> Locate:
+    """A dense copy in scratch. With `factors`, each row is padded to a whole number of i32s."""
     width = plan.machine.lanes(like.element)
-    if not paired:
+    if factors is None:
         copy = plan.scratch_array(computed_as(like.element), dims.product(shape))
         sweep(plan, Sweep(shape, width, read, write_to(copy, shape)))
         return lambda index: read_only(copy) + linearize(index, shape)
 
-    def read_half(e: Elements, index: Shape, lanes: Lanes) -> Node:
-        return e.k.convert(read(e, index, lanes), I16)
+    def read_factor(e: Elements, index: Shape, lanes: Lanes) -> Node:
+        return e.k.convert(read(e, index, lanes), factors.left) + factors.shift
 
-    pairs = (*shape[:-1], dims.ceildiv(shape[-1], 2))
-    copy = plan.scratch_array(I32, dims.product(pairs))
-    write = write_to(Buffer(copy.memory, I16, 2 * copy.start), (*pairs[:-1], 2 * pairs[-1]))
-    sweep(plan, Sweep(shape, 2 * width, read_half, write))
-    return lambda index: read_only(copy) + linearize((*index[:-1], index[-1] // 2), pairs)
+    count = factors.count
+    words = (*shape[:-1], dims.ceildiv(shape[-1], count))
+    copy = plan.scratch_array(I32, dims.product(words))
+    parts = Buffer(copy.memory, factors.left, count * copy.start)
+    write = write_to(parts, (*words[:-1], count * words[-1]))
+    sweep(plan, Sweep(shape, 2 * width, read_factor, write))
+    return lambda index: read_only(copy) + linearize((*index[:-1], index[-1] // count), words)
 
 
 def narrow_type(weights: Value) -> ElementType | None:
@@ -68,29 +94,59 @@ def narrow_type(weights: Value) -> ElementType | None:
     )
 
 
-def multiplies_pairs(op: Op) -> bool:
-    """True for an i32 product of operands that fit 16 bits: two are multiplied at a time."""
-    return op.result.element is I32 and all(map(_fits_16_bits, op.operands))
+def with_factors(plan: Plan, gemm: Gemm, factors: Factors, stretch: Dim) -> Gemm:
+    """`gemm`, whose left side holds `factors` already, with a right side that does too.
 
-
-def _fits_16_bits(value: Value) -> bool:
-    if op := value.made_by(*VIEWS, "tensor.concat"):
-        return all(map(_fits_16_bits, op.operands))
-    cast = value.made_by("tensor.cast")
-    return cast is not None and cast.operands[0].element in (BOOL, I8, U8, I16)
-
-
-def paired_rows(right: RightSide, depth: Dim) -> RightSide:
-    """Rows 2i and 2i + 1 as the halves of row i. An odd last row is paired with zeros."""
+    The depth consists of stretches, each of which is padded to a whole number of i32s.
+    """
+    right = gemm.right
+    assert isinstance(right, RightSide)
+    words, bits = dims.ceildiv(stretch, factors.count), 8 * factors.right.size
+    is_whole, is_single = stretch % factors.count == 0, gemm.depth == stretch
 
     def read(e: Elements, batch: Dim, row: Dim, column: Dim, lanes: Lanes) -> Node:
-        has_partner = depth % 2 == 0 or e.k.less(2 * row + 1, depth)
-        high = e.read_if(
-            has_partner,
-            lanes,
-            lambda active: right.read(e, batch, 2 * row + 1, column, active),
-            e.k.constant(0, I32),
-        )
-        return right.read(e, batch, 2 * row, column, lanes) & 0xFFFF | high << 16
+        outer, inner = (0, row) if is_whole or is_single else (row // words, row % words)
+        word = zero = e.k.constant(0, I32)
+        for i in range(factors.count):
+            at = inner * factors.count + i
+            exists = is_whole or i == 0 or e.k.less(at, stretch)
+            one = partial(right.read, e, batch, outer * stretch + at, column)
+            word |= (e.read_if(exists, lanes, one, zero) & (1 << bits) - 1) << bits * i
+        return word
 
-    return RightSide(read, right.is_constant)
+    return replace(
+        gemm,
+        run=words if gemm.run == stretch else gemm.run // stretch * words,
+        right=RightSide(read, right.is_constant),
+        finish=_unshifted(plan, gemm, right, factors.shift) if factors.shift else gemm.finish,
+        factors=factors,
+    )
+
+
+def _unshifted(plan: Plan, gemm: Gemm, right: RightSide, shift: int) -> Finish:
+    """Sums the columns of the right side, to take off what shifting the left side has added."""
+    shape = gemm.batch, gemm.columns
+    allocate = plan.packed_array if right.is_constant else plan.scratch_array
+    excess = allocate(I32, dims.product(shape))
+    width = plan.machine.lanes(I32)
+    strips = gemm.batch, dims.ceildiv(gemm.columns, _STRIP)
+    items, steps, at_load = dims.product(strips), gemm.depth * _STRIP, right.is_constant
+    with plan.for_each("excess", items, steps, enabled=gemm.enabled, at_load=at_load) as (e, item):
+        k = e.k
+        batch, strip = map(k.opaque, delinearize(item, strips))
+
+        def one_vector(position: Dim, lanes: Lanes) -> None:
+            column = strip * _STRIP + position + lanes.id
+            total = k.variable(k.constant(0, I32, lanes.width))
+            with k.loop(gemm.depth) as row:
+                total.value = total.value + right.read(e, batch, row, column, lanes)
+            e.store(excess, linearize((batch, column), shape), total.value * shift, lanes)
+
+        size = k.opaque(dims.minimum(gemm.columns - strip * _STRIP, _STRIP))
+        for_vectors(k, size, width, one_vector)
+
+    def finish(e: Elements, x: Node, batch: Dim, row: Dim, column: Dim, lanes: Lanes) -> None:
+        added = e.load(read_only(excess), linearize((batch, column), shape), lanes)
+        gemm.finish(e, x - added, batch, row, column, lanes)
+
+    return finish

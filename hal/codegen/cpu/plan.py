@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from iree_py.element_types import ElementType
 from iree_py.hal.codegen.builder import INDEX, KernelBuilder
@@ -29,6 +30,8 @@ class Machine:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     widens_halves: bool = True
+    # The signs of the two sides in its instruction for dot products of bytes, if it has one.
+    byte_signs: Literal["same", "mixed"] | None = None
 
     def lanes(self, element: ElementType) -> int:
         """Narrow types get no more lanes than f32, since a kernel mixes its types freely."""

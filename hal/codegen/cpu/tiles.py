@@ -14,6 +14,7 @@ from typing import TypeAlias
 from iree_py.element_types import ElementType
 from iree_py.hal.codegen import scalars
 from iree_py.hal.codegen.builder import Condition, KernelBuilder
+from iree_py.hal.codegen.cpu.factors import Factors
 from iree_py.hal.codegen.cpu.plan import Machine
 from iree_py.hal.codegen.cpu.vectors import for_vectors, masked, transpose
 from iree_py.hal.codegen.dispatch import computed_as, stored_as
@@ -126,7 +127,7 @@ class PanelProduct:
     segments: Dim = 1
     accumulate: Condition = False
     upcoming: Buffer | None = None  # the next panel, to be fetched from memory meanwhile
-    paired: bool = False  # each i32 of both sides holds two 16-bit factors
+    factors: Factors | None = None  # if each element of both sides holds several
 
 
 def multiply_panel(k: KernelBuilder, product: PanelProduct) -> None:
@@ -149,19 +150,20 @@ def multiply_panel(k: KernelBuilder, product: PanelProduct) -> None:
 def _multiply_tile(
     k: KernelBuilder, product: PanelProduct, top: Dim, height: int, tile: Dim, tiles: Dim
 ) -> None:
-    tiling, run = product.tiling, product.run
+    tiling, run, factors = product.tiling, product.run, product.factors
     cells = [(row, vector) for row in range(height) for vector in range(tiling.vectors)]
     zero = k.constant(0, tiling.element, tiling.width)
     # A low tile has too few sums to hide the latency, so it keeps several of each.
     copies = next(n for n in (1, 2, _UNROLL) if 2 * n * len(cells) > _CHAINS or n == _UNROLL)
     # Pairs need one more register, and LLVM finds it only if it sees one step at a time.
-    unroll = 1 if product.paired and copies == 1 else _UNROLL
-    if isinstance(run, int) and 0 < run <= _SHORT_RUN and not product.paired:
+    paired = factors is not None and not factors.are_bytes
+    unroll = 1 if paired and copies == 1 else _UNROLL
+    if isinstance(run, int) and 0 < run <= _SHORT_RUN and not paired:
         unroll = run
     sums = [{cell: k.variable(zero) for cell in cells} for _ in range(copies)]
 
     def multiply_add(a: Node, b: Node, total: Node) -> Node:
-        return k.apply("dot_halves", a, b) + total if product.paired else k.fma(a, b, total)
+        return factors.multiply_add(k, a, b, total) if factors else k.fma(a, b, total)
 
     def place(row: int, vector: int) -> Dim:
         return (top + row) * product.sums_stride + vector * tiling.width
