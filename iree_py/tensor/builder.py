@@ -183,18 +183,18 @@ class TensorBuilder(OpBuilder):
             self.check(have, "eq", want, message)
         return self.slice(x, (0,) * x.rank, shape)
 
-    def new_symbol(self, hint: str = "n") -> Expr:
+    def new_symbol(self) -> Expr:
         """A symbol that nothing in the module uses yet."""
         if self._taken_symbols is None:
             ops = list(self.module.body.walk())
             types = tuple(v.type for op in ops for r in op.regions for v in r.arguments)
             self._taken_symbols = {*symbols_in(types), *(s for o in ops for s in o.defined_symbols)}
         number = len(self._taken_symbols)
-        while f"{hint}{number}" in self._taken_symbols:
+        while f"n{number}" in self._taken_symbols:
             number += 1
-        self._taken_symbols.add(f"{hint}{number}")
-        self._computed_symbols.add(f"{hint}{number}")
-        return dims.symbol(f"{hint}{number}")
+        self._taken_symbols.add(f"n{number}")
+        self._computed_symbols.add(f"n{number}")
+        return dims.symbol(f"n{number}")
 
     def read_dim(self, x: Value) -> Dim:
         """max(x, 0) as a dim, for an integer tensor of one element."""

@@ -26,11 +26,7 @@ def lanes_for(size: Dim) -> int:
 
 
 def for_each_element(
-    plan: Plan,
-    role: str,
-    shape: Shape,
-    body: Callable[[GpuElements, Shape, Lanes], None],
-    only_if: Dim = 1,
+    plan: Plan, role: str, shape: Shape, body: Callable[[GpuElements, Shape, Lanes], None]
 ) -> None:
     width = lanes_for(shape[-1]) if shape else 1
 
@@ -38,7 +34,7 @@ def for_each_element(
         lanes = Lanes.of(e.k, width)
         body(e, delinearize(item * width + lanes.id, shape), lanes)
 
-    plan.for_each(role, dims.product(shape) // width, one_item, only_if)
+    plan.for_each(role, dims.product(shape) // width, one_item)
 
 
 def copy(plan: Plan, source: Value) -> None:
