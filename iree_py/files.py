@@ -12,7 +12,8 @@ import xxhash
 
 from iree_py.errors import Error
 
-_DIGEST_BYTES = 16
+_SEAL_BYTES = 32  # a cache entry starts with a hash of its name and its data
+_DESCRIPTORS = "/proc/self/fd"
 
 
 def checked_path(path: object, what: str, error: type[Error]) -> Path:
@@ -33,22 +34,49 @@ def expand_home(path: str | Path) -> Path:
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends well. Raises OSError."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
-        with target.open("wb") as stream:
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must not be replaced
+        with open(path, "wb") as stream:
             yield stream
         return
+    target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")
+    nameless = _open_nameless(target.parent)
     try:
-        with temporary.open("xb") as file:
+        with nameless or temporary.open("xb") as file:
+            with suppress(OSError):  # there is no old file, or its file system has no modes
+                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
             yield file
+            file.flush()
             if durable:
-                file.flush()
                 os.fsync(file.fileno())
+            if nameless:
+                _give_name(file, temporary)
         temporary.replace(target)
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """A file that vanishes if the process is killed, where the system has such files."""
+    with suppress(OSError, AttributeError):
+        if os.path.isdir(_DESCRIPTORS):
+            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    return None
+
+
+def _give_name(file: BinaryIO, path: Path) -> None:
+    try:
+        # Only with a folder's descriptor, which it ignores here, does Python follow the link.
+        os.link(f"{_DESCRIPTORS}/{file.fileno()}", path, src_dir_fd=file.fileno())
+    except OSError:  # some sandboxes allow no links
+        file.seek(0)
+        with path.open("xb") as copy:
+            os.fchmod(copy.fileno(), os.fstat(file.fileno()).st_mode & 0o777)
+            while chunk := file.read(1 << 20):
+                copy.write(chunk)
+            copy.flush()
+            os.fsync(copy.fileno())
 
 
 class DiskCache:
@@ -64,36 +92,46 @@ class DiskCache:
 
     @property
     def folder(self) -> Path:
-        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return Path(root, "iree-py", self.name)
+        """Raises OSError if there is no home: code must not come from the working directory."""
+        for root in (os.environ.get("XDG_CACHE_HOME", ""), "~/.cache"):
+            if (path := expand_home(root)).is_absolute():
+                return path / "iree-py" / self.name
+        raise FileNotFoundError("This user has no home folder.")
 
     def get(self, *key: str | bytes) -> bytes | None:
-        path = self._path(key)
+        name = _hash(key)
         try:
-            entry = path.read_bytes()
-        except OSError:
+            entry = (self.folder / name).read_bytes()
+        except (OSError, MemoryError):
             return None
         with suppress(OSError):
-            os.utime(path)
-        data = entry[_DIGEST_BYTES:]
-        return data if xxhash.xxh3_128_digest(data) == entry[:_DIGEST_BYTES] else None
+            os.utime(self.folder / name)
+        data = entry[_SEAL_BYTES:]
+        return data if _hash((name, data)).encode() == entry[:_SEAL_BYTES] else None
 
     def put(self, data: bytes, *key: str | bytes) -> None:
+        if _SEAL_BYTES + len(data) > self.limit:  # it would push out all the others, and then go
+            return
+        name = _hash(key)
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with atomic_write(self._path(key), durable=False) as file:
-                file.write(xxhash.xxh3_128_digest(data) + data)
+            with atomic_write(self.folder / name, durable=False) as file:
+                file.writelines([_hash((name, data)).encode(), data])
             self._trim()
 
-    def _path(self, key: tuple[str | bytes, ...]) -> Path:
-        parts = (part.encode() if isinstance(part, str) else part for part in key)
-        return self.folder / xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, parts)))
-
     def _trim(self) -> None:
-        with os.scandir(self.folder) as listing:
-            entries = [(entry.stat(), entry.path) for entry in listing]
+        entries = []
+        for path in self.folder.iterdir():
+            with suppress(OSError):  # another process has just removed it
+                entries.append((path.stat(), path))
         total = 0
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
             total += status.st_size
             if total > self.limit:
-                os.unlink(path)
+                with suppress(OSError):
+                    path.unlink()
+
+
+def _hash(parts: tuple[str | bytes, ...]) -> str:
+    pieces = (x.encode(errors="surrogatepass") if isinstance(x, str) else x for x in parts)
+    return xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, pieces)))

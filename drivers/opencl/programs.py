@@ -65,6 +65,10 @@ class OpenClExecutable(Executable):
                 program.build(options)
                 return program
         program = cl.Program(context, data if format == "spv" else data.decode())
+        # Asking first keeps pyopencl from using its own cache, which has no bound, and whose lock
+        # outlives a killed process.
+        with warnings.catch_warnings(action="ignore"):
+            program.get_info(cl.program_info.NUM_DEVICES)
         program.build(options)
         with suppress(cl.Error):
             _CACHE.put(cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0], *key)

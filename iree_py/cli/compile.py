@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -94,11 +95,13 @@ def _emit(model: Path, form: str, output: Path | None, options: dict[str, Any]) 
     if not stem.parent.is_dir():
         raise ConfigError(f"Can't write {stem}.o: there is no folder {stem.parent}.")
     library = Library(model, stem.name, **options)
-    for suffix, data in (("o", library.object_code()), ("h", library.header().encode())):
-        with output_file(Path(f"{stem}.{suffix}")) as file:
+    # The three belong together, so none takes an old one's place until all are written.
+    with ExitStack() as files:
+        for suffix, data in (("o", library.object_code()), ("h", library.header().encode())):
+            file = files.enter_context(output_file(Path(f"{stem}.{suffix}")))
             file.write(data)
-    with output_file(Path(f"{stem}.weights")) as file:
-        library.write_weights(file)
+            file.flush()
+        library.write_weights(files.enter_context(output_file(Path(f"{stem}.weights"))))
 
 
 def _print(text: str, output: Path | None) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import iree_py
+from iree_py.cli.output import output_file
 from iree_py.cli.terminal import size, table
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def _dump(module: Module, folder: Path) -> int:
                 plain = (
                     re.sub(r"[^\w-]", "_", part, flags=re.ASCII) for part in (stem, binary.format)
                 )
-                (folder / ".".join(plain)).write_bytes(binary.data)
+                with output_file(folder / ".".join(plain), durable=False) as file:
+                    file.write(binary.data)
                 count += 1
     return count

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from iree_py.cli.output import output_file
 from iree_py.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -111,7 +112,5 @@ def _write(file: str, text: str) -> None:
     if file == "-":
         sys.stdout.write(text)
         return
-    try:
-        Path(file).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise ConfigError(f"{file} can't be written: {error.strerror}.") from None
+    with output_file(Path(file)) as output:
+        output.write(text.encode())
