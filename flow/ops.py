@@ -51,11 +51,18 @@ def executable(
 
 @general_op("flow.dispatch")
 def dispatch(
-    op: Op, *, executable: str, dims: Shape, faults: tuple[str, ...] = (), in_place: bool = False
+    op: Op,
+    *,
+    executable: str,
+    dims: Shape,
+    faults: tuple[str, ...] = (),
+    fused: tuple[str, ...] = (),
+    in_place: bool = False,
 ) -> None:
     """Runs an executable, with `dims` for its symbols. It writes no operand, unless `in_place`.
 
     A kernel that sets the status word to k > 0 raises InputError with `faults[k - 1]`.
+    `fused` names the source nodes that it holds beside the one that it is named after.
     """
 
 

@@ -19,6 +19,7 @@ def outline_regions(module: Module) -> None:
         for op in [op for op in function.walk() if op.name == "flow.region"]:
             body, packable = op.regions[0], op.attributes.get("packable", ())
             faults = tuple(_fault_message(inner) for inner in body.ops if can_fault(inner))
+            fused = _fused_nodes(op)
             renaming = _rename_symbols(body)
             marks = {"in_place": True} if op.attributes.get("in_place") else {}
             key = (_structure(body), packable, bool(marks))
@@ -45,9 +46,16 @@ def outline_regions(module: Module) -> None:
                 executable=names[key],
                 dims=tuple(map(dims.symbol, renaming)),
                 faults=faults,
+                **({"fused": fused} if fused else {}),
                 **marks,
             )
             op.replace_with(dispatch.results)
+
+
+def _fused_nodes(region: Op) -> tuple[str, ...]:
+    """A constant is left out: it has the name of whichever node needed it first."""
+    names = dict.fromkeys(op.location.name for op in region.regions[0].ops if op.operands)
+    return tuple(name for name in names if name not in ("", region.location.name))
 
 
 def _rename_symbols(body: Region) -> dict[str, str]:

@@ -39,8 +39,7 @@ def best_variant(code: Code, info: DeviceInfo) -> Variant | None:
     ]
 
     def merit(variant: Variant) -> tuple[bool, int]:
-        conventions = {executable.convention for executable in code[variant].values()}
-        return conventions <= {CALLING_CONVENTION}, variant.rank
+        return not any(obstacle(item, info) for item in code[variant].values()), variant.rank
 
     return max(suitable, key=merit, default=None)
 

@@ -10,6 +10,8 @@ from iree_py.stream.lifetimes import moved_operands
 from iree_py.stream.ops import device_of
 from iree_py.stream.resources import OUTPUT, TRANSIENT, lifetime_of, place_of, size_of
 
+_FOR_PLACING = ("device", "fused")
+
 
 def convert_to_hal(module: Module) -> None:
     """Give every resource its memory. Work then writes into buffers, and state moves by swaps."""
@@ -36,7 +38,9 @@ class _Converter:
     def _convert(self, op: Op) -> None:
         builder = self._builder
         builder.location = op.location
-        attributes = {name: item for name, item in op.attributes.items() if name != "device"}
+        attributes = {
+            name: item for name, item in op.attributes.items() if name not in _FOR_PLACING
+        }
         name = op.name.replace("stream.", "hal.")
         match op.name:
             case "stream.import":

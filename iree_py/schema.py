@@ -6,7 +6,7 @@ opening. A reader skips the keys that it doesn't know. docs/format.md describes 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from iree_py.element_types import ElementType
@@ -27,7 +27,13 @@ _STEPS = {
     "constant": ("stream.constant", {"key": "text"}),
     "dispatch": (
         "stream.dispatch",
-        {"executable": "text", "dims": "dims", "faults": "texts", "in_place": "flag"},
+        {
+            "executable": "text",
+            "dims": "dims",
+            "faults": "texts",
+            "fused": "texts",
+            "in_place": "flag",
+        },
     ),
     "read_dim": ("stream.read_dim", {"defines": "texts"}),
     "check": ("control.check", {"lhs": "dim", "relation": "text", "rhs": "dim", "message": "text"}),
@@ -77,6 +83,7 @@ class _Encoder:
                 "code": {name: self._compiled(item) for name, item in items.items()},
             }
             for variant, items in code.items()
+            if _is_understood(items)  # a newer release would take what is left of it for code
         ]
         return {
             "inputs": inputs,
@@ -153,6 +160,10 @@ class _Encoder:
         return atom.name if atom.kind == "symbol" else [atom.kind, *self._dims(atom.args)]
 
 
+def _is_understood(code: Mapping[str, CompiledExecutable]) -> bool:
+    return all(item.convention == CALLING_CONVENTION for item in code.values())
+
+
 def _integer(number: int) -> int:
     """A size beyond 64 bits is refused at run time, and so is the nearest one within."""
     return max(-(1 << 63) + 1, min(int(number), (1 << 63) - 1))
@@ -196,13 +207,15 @@ class _Decoder:
         return module
 
     def code(self, header: Record) -> Code:
-        return {
-            Variant(v["target"], v["name"], v["triple"], tuple(v["features"]), v["rank"]): {
-                item["name"]: self._compiled(v["code"][item["name"]])
-                for item in header["executables"]
-            }
-            for v in header["variants"]
-        }
+        code: dict[Variant, dict[str, CompiledExecutable]] = {}
+        names = [item["name"] for item in header["executables"]]
+        for v in header["variants"]:
+            variant = Variant(v["target"], v["name"], v["triple"], tuple(v["features"]), v["rank"])
+            items = {name: self._compiled(v["code"][name]) for name in names}
+            # A newer release may write one variant twice, in its own convention and in ours.
+            if variant not in code or _is_understood(items):
+                code[variant] = items
+        return code
 
     def _tensor(self, record: Record) -> TensorType:
         element = {member.numpy_name: member for member in ElementType}[record["type"]]

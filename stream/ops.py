@@ -73,6 +73,7 @@ def dispatch(
     executable: str,
     dims: Shape,
     faults: tuple[str, ...] = (),
+    fused: tuple[str, ...] = (),
     in_place: bool = False,
     device: int = 0,
     launches: tuple[BoundLaunch, ...] = (),

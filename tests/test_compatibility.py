@@ -4,40 +4,73 @@ The modules in format_1/ were compiled once from `model()`, and must never be ma
 """
 
 import inspect
+import re
+import struct
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import onnx.parser
 import onnxruntime
 import pytest
 
 import iree_py
+from iree_py import schema
+from iree_py.element_types import ElementType
+from iree_py.hal.binding import best_variant
+from iree_py.hal.registry import DRIVERS
+from iree_py.ir.dims import OPERATIONS
 
 KEPT = Path(__file__).parent / "format_1"
+TARGETS = ["llvm-cpu", "cuda", "opencl"]
 SOURCE = """
 <ir_version: 8, opset_import: ["" : 17]>
-kept (int64[n] ids, int64 steps, bool negate) => (float[a, 16] rows, int64[2, b] where) {
-    [embed] x = Gather (table, ids)
+kept (int64[n] ids, int64 steps, bool negate, double[m] past, double["m + n"] mask) => (
+    float[a, 16] rows, int64[2, b] where, int64[c] turns, float[d, 16] chosen, double[e] masked,
+    double[2] best, float16[f] halves, double[g, 2] paired, int64[n] same_ids, float[20, 24] whole
+) <
+    int64[1] zero = {0}, int64[1] two = {2}, int64[1] five = {5}, int64[2] by_two = {-1, 2},
+    int64[6] order = {19, 3, 0, 7, 20, 11}
+> {
+    [choose] places = Gather (order, ids)
+    [embed] x = Gather (table, places)
     [dense] y = MatMul (x, weight)
     chosen = If (negate) <
-        then_branch = yes () => (float[n, 16] minus) { minus = Neg (y) },
+        then_branch = yes () => (float[h, 16] both) {
+            minus = Neg (y)
+            both = Concat <axis = 0> (minus, y)
+        },
         else_branch = no () => (float[n, 16] same) { same = Identity (y) }
     >
     go = Constant <value = bool {1}> ()
-    rows = Loop (steps, go, chosen) <
-        body = step (int64 i, bool on, float[k, 16] state) => (bool still, float[l, 16] longer) {
+    rows, turns = Loop (steps, go, chosen) <
+        body = step (int64 i, bool on, float[k, 16] state)
+            => (bool still, float[l, 16] longer, int64 turn) {
             still = Identity (on)
             longer = Concat <axis = 0> (state, y)
+            turn = Identity (i)
         }
     >
     positive = Relu (rows)
     where = NonZero (positive)
+
+    new = Cast <to = 11> (ids)
+    present = Concat <axis = 0> (past, new)
+    masked = Mul (present, mask)
+    [top] best, ranks = TopK (present, two)
+    [pair] paired = Reshape (past, by_two)
+    size = Shape (past)
+    rest = Mod (size, five)
+    some = Slice (past, two, rest)
+    halves = Cast <to = 10> (some)
+    same_ids = Identity (ids)
+    whole = Identity (table)
 }
 """
 
 
 def model():
-    """It has every kind of step, a fault, and a packed weight. All its sums are exact."""
+    """It uses all that a file can hold. Its sums are exact."""
     proto = onnx.parser.parse_model(SOURCE)
     for name, shape in (("table", (20, 24)), ("weight", (24, 16))):
         numbers = np.arange(np.prod(shape), dtype=np.float32).reshape(shape) % 7 - 3
@@ -45,29 +78,98 @@ def model():
     return proto
 
 
-def check(name, **options):
+def request(ids, steps=2, negate=True, past=4):
+    return {
+        "ids": np.array(ids, np.int64),
+        "steps": np.array(steps),
+        "negate": np.array(negate),
+        "past": np.arange(past) * 1.5,
+        "mask": np.arange(past + len(ids)) % 3.0,
+    }
+
+
+def check(module, **options):
     reference = onnxruntime.InferenceSession(model().SerializeToString())
-    inputs = {"ids": np.array([3, 19, 0]), "steps": np.array(2), "negate": np.array(True)}
-    with iree_py.Session(iree_py.load(KEPT / f"{name}.irpy"), **options) as session:
-        got = [output.tolist() for output in session.run(inputs).values()]
-        assert got == [output.tolist() for output in reference.run(None, inputs)]
-        with pytest.raises(iree_py.InputError, match="'embed'"):
-            session.run({**inputs, "ids": [20]})
+    with iree_py.Session(module, **options) as session:
+        for node, inputs in {
+            "choose": request([6]),
+            "embed": request([4]),
+            "top": request([1], past=0),
+            "pair": request([1], past=3),
+        }.items():
+            with pytest.raises(iree_py.InputError, match=f"'{node}'"):
+                session.run(inputs)
+        for inputs in (
+            request([1, 0, 2]),
+            request([3, -3] * 10, 0, False, 0),
+            request([], past=14),
+        ):
+            got, wanted = session.run(inputs).values(), reference.run(None, inputs)
+            assert [(x.dtype, x.shape, x.tolist()) for x in got] == [
+                (x.dtype, x.shape, x.tolist()) for x in wanted
+            ]
 
 
-def test_the_first_cpu_module_runs():
-    check("llvm-cpu", devices=["cpu"])
+def kept(target):
+    return iree_py.load(KEPT / f"{target}.irpy")
+
+
+@pytest.mark.parametrize("device", ["cpu://?threads=2", "cpu://?guard=after&threads=3"])
+def test_the_first_cpu_module_runs_from_each_variant_that_suits(device):
+    module, (info,) = kept("llvm-cpu"), DRIVERS["cpu"].devices()
+    alone = [{variant: code} for variant, code in module.code.items()]
+    suitable = [code for code in alone if best_variant(code, info)]
+    assert suitable
+    for code in suitable:
+        check(iree_py.Module(module.program, code), devices=[device])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cuda", "opencl"])
-def test_the_first_gpu_modules_run(target, request):
-    check(target, devices=[request.getfixturevalue(f"{target}_uri")])
+def test_the_first_gpu_modules_run(gpu_target, gpu_uri):
+    check(kept(gpu_target), devices=[gpu_uri])
 
 
 @pytest.mark.slow
 def test_the_first_configuration_file_is_read():
-    check("llvm-cpu", config=KEPT / "iree-py.toml")
+    check(kept("llvm-cpu"), config=KEPT / "iree-py.toml")
+
+
+def header_of(data):
+    return msgpack.unpackb(data[32 : 32 + struct.unpack_from("<Q", data, 24)[0]])
+
+
+def words_in(item):
+    """The keys that have a value, the kinds of steps and checks, and the operations on dims."""
+    if isinstance(item, list):
+        is_atom = len(item) == 3 and isinstance(item[0], str) and not isinstance(item[1], str)
+        return set(item[:is_atom]).union(*map(words_in, item))
+    if not isinstance(item, dict):
+        return set()
+    words = {item[key] for key in ("kind", "relation", "format") if key in item}
+    for key, value in item.items():
+        if value not in (0, [], "", False):
+            words |= {key, *words_in(list(value.values()) if key == "code" else value)}
+    return words
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_first_modules_use_all_that_a_file_can_hold(target):
+    """So what is added to the schema needs a kept module too, and perhaps a new version."""
+    header = header_of((KEPT / f"{target}.irpy").read_bytes())
+    fields = {name for _, fields in schema._STEPS.values() for name in fields}
+    code = {"pack_launches", "packed_bytes", "scratch_bytes"}
+    code.add("worker_scratch_bytes" if target == "llvm-cpu" else "requires")
+    assert words_in(header) >= {*schema._STEPS, *fields, *OPERATIONS, "eq", "le", *code}
+
+
+def test_the_manual_describes_all_that_a_file_holds():
+    page = (KEPT.parents[1] / "docs" / "format.md").read_text(encoding="utf-8")
+    described = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`+([^`]+)`+", page))))
+    files = [(KEPT / f"{target}.irpy").read_bytes() for target in TARGETS]
+    files.append(kept("llvm-cpu").to_bytes())  # as today's writer spells it
+    assert set().union(*(words_in(header_of(data)) for data in files)) <= described
+    types = re.search(r"A `type` is one of (.*?)\.", page, re.DOTALL)[1]
+    assert set(re.findall(r"`(\w+)`", types)) == {element.numpy_name for element in ElementType}
 
 
 def test_no_public_name_or_parameter_goes_away():

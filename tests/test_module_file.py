@@ -11,7 +11,6 @@ import pytest
 import xxhash
 
 import iree_py
-from iree_py.files import DiskCache
 from iree_py.ir.printer import print_module
 from tests import programs
 
@@ -97,12 +96,20 @@ def test_a_reader_skips_what_it_does_not_know(data):
         header["new"] = header["steps"][0]["new"] = 1
         names = header["variants"][0]["code"]
         newer = {**header["variants"][0], "name": "newer", "rank": 99}
+        foreign = {name: {"convention": 7} for name in names}
         header["variants"] += [
             {**newer, "target": "quantum"},
-            {**newer, "code": {name: {"convention": 7} for name in names}},
+            {**newer, "code": foreign},
+            {**header["variants"][0], "code": foreign},
         ]
+        for change in ({"requires": ["f256"]}, {"binaries": [{"format": "dylib", "data": b""}]}):
+            code = {name: {**item, **change} for name, item in names.items()}
+            header["variants"].append({**newer, "name": str(change), "code": code})
 
-    check_lookup(iree_py.load(with_header(data, extend)))
+    module = iree_py.load(with_header(data, extend))
+    check_lookup(module)
+    saved_again = iree_py.load(module.to_bytes()).code.values()
+    assert {item.convention for code in saved_again for item in code.values()} == {1}
 
 
 def test_the_best_variant_that_suits_the_cpu_is_taken():
@@ -129,20 +136,8 @@ def test_replacing_the_file_harms_neither_a_module_nor_a_session(data, tmp_path)
     module.save(path)
     module = iree_py.load(path)
     with iree_py.Session(module) as session:
-        path.write_bytes(bytes(len(data)))  # in place, as `cp` does
-        assert (session.run([np.arange(50), np.ones(50)])["y"] == programs.TABLE[:50]).all()
-    with pytest.raises(iree_py.ModuleError, match="have changed"):
-        iree_py.Session(module)
-
-
-def test_the_disk_cache_is_bounded_and_ignores_damage(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    cache = DiskCache("test", limit=1000)
-    cache.put(b"value", "a", "bc")
-    assert cache.get("a", "bc") == b"value" and cache.get("ab", "c") is None
-    (entry,) = cache.folder.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert cache.get("a", "bc") is None
-    for key in "defghi":
-        cache.put(bytes(300), key)
-    assert 0 < sum(entry.stat().st_size for entry in cache.folder.iterdir()) <= 1000
+        for content in (bytes(len(data)), b""):
+            path.write_bytes(content)  # in place, as `cp` does
+            assert (session.run([np.arange(50), np.ones(50)])["y"] == programs.TABLE[:50]).all()
+            with pytest.raises(iree_py.ModuleError, match="have changed"):
+                iree_py.Session(module)

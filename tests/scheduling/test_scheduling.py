@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import iree_py
+from iree_py.element_types import F32
 from iree_py.hal.registry import DRIVERS
 from iree_py.hal.uri import DeviceUri
+from iree_py.ir.core import Location
 from iree_py.scheduling import calibration, probes
 from tests import programs
 from tests.stream.simulated import CPU
@@ -79,6 +81,25 @@ def test_pins_put_nodes_on_a_device_by_pattern():
     assert plan["transfers"] == 2
     assert [event.lane for event in events if event.flops] == [FAST, SLOW, SLOW, FAST]
     assert [event.executable for event in events if not event.flops] == ["download", "upload"] * 2
+
+
+def two_fused_layers():
+    def body(b, x):
+        for index in range(2):
+            b.location = Location(f"product.{index}")
+            x = b.matmul(x, b.constant(programs.WEIGHTS[index]))
+            b.location = Location(f"tanh.{index}")
+            x = b.map("tanh", [x])
+        return {"y": x}
+
+    return programs.build({"x": (X.shape, F32)}, body)
+
+
+@pytest.mark.parametrize(("pattern", "devices"), [("tanh.1", [0, 1]), ("*.0", [1, 0])])
+def test_a_pin_finds_a_node_that_was_fused(pattern, devices):
+    with session_on(FAST, SLOW, program=two_fused_layers, pins={pattern: "1", "*": "0"}) as session:
+        steps = session.explain([X])["steps"]
+    assert [step["device"] for step in steps if step["kind"] == "dispatch"] == devices
 
 
 @pytest.mark.parametrize(
