@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from iree_py.ir import dims
 from iree_py.ir.attributes import map_dims, symbols_in
 from iree_py.ir.builder import infer_type
@@ -70,7 +72,8 @@ class _Equalities:
     def learn_equality(self, lhs: Dim, rhs: Dim) -> None:
         """Replace a min or max by a simpler dim, else the newest symbol by what doesn't use it."""
         options: list[tuple[int, Atom, Dim]] = []
-        for side, other in ((lhs, rhs), (rhs, lhs)):
+        left, right = _without_common_terms(lhs, rhs)
+        for side, other in ((lhs, rhs), (rhs, lhs), (left, right), (right, left)):
             if (atom := dims.as_atom(side)) is None:
                 continue
             if atom.kind != "symbol":
@@ -96,6 +99,21 @@ class _Equalities:
         result = dims.OPERATIONS[atom.kind](a, b)
         renamed = dims.as_atom(result)
         return self.respell(result) if renamed in self._replacements else result
+
+
+def _without_common_terms(lhs: Dim, rhs: Dim) -> tuple[Dim, Dim]:
+    """`2 * a + c == 2 * b + c` as `a == b`."""
+    terms = dims.terms_of(lhs - rhs)
+    divisor = math.gcd(*(factor for _, factor in terms))
+    left, right = (
+        sum(
+            abs(factor) // divisor * dims.product(map(dims.from_atom, monomial))
+            for monomial, factor in terms
+            if (factor > 0) == is_left
+        )
+        for is_left in (True, False)
+    )
+    return left, right
 
 
 class _Unifier:

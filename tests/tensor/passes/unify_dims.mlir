@@ -35,3 +35,14 @@ func.func @defined(%x: tensor<?xf32, ["n"]>, %count: tensor<i64>) {
 // CHECK:      "control.read_dim"
 // CHECK-NEXT: "control.check"
 // CHECK-NEXT: "tensor.iota"() {size = #dim<"n">}
+
+// -----
+// What both sides share cancels.
+func.func @sums(%a: tensor<?x?xf32, ["keys", "new"]>, %b: tensor<?xf32, ["values"]>) {
+  control.check {lhs = #dim<"2 * keys + new">, relation = "eq", rhs = #dim<"2 * values + new">, message = "m"}
+  %0 = tensor.iota {size = #dim<"values">}
+  return %0
+}
+// CHECK-LABEL: "sums"
+// CHECK:      "control.check"
+// CHECK-NEXT: "tensor.iota"() {size = #dim<"keys">}
