@@ -71,7 +71,7 @@ def obstacle(executable: CompiledExecutable, info: DeviceInfo) -> str | None:
 
 def bind_code(module: Module, code: Sequence[DeviceCode]) -> None:
     """Give each dispatch the launches, packed weights and scratch of its device's code."""
-    declared = {op["sym_name"]: op for op in module.body.ops if not op.regions}
+    declared = module.executables
     packed: dict[tuple[int, str, tuple[str, ...]], Value] = {}
     body = module.main.regions[0]
     for outer in body.ops:

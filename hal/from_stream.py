@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from iree_py.errors import CompileError
-from iree_py.hal.ops import FENCE, buffer_on
+from iree_py.hal.ops import FENCE, buffer_type
 from iree_py.ir.builder import OpBuilder
 from iree_py.ir.core import Module, Op, Region, Value
 from iree_py.stream.lifetimes import moved_operands
@@ -99,7 +99,7 @@ class _Converter:
         return [self._values[value] for value in op.operands]
 
     def _buffer(self, name: str, operands: list[Value], /, **attributes: object) -> Value:
-        return self._builder.op(name, operands, [buffer_on(self._device)], **attributes).result
+        return self._builder.op(name, operands, [buffer_type(self._device)], **attributes).result
 
     def _place(self, value: Value) -> Value:
         place = _planned(value)

@@ -17,7 +17,7 @@ from iree_py.stream.ops import BoundLaunch, require_stacked, require_yields
 FENCE = DialectType("hal.fence")
 
 
-def buffer_on(device: int) -> DialectType:
+def buffer_type(device: int) -> DialectType:
     return DialectType("hal.buffer", (device,))
 
 
@@ -165,5 +165,5 @@ def region_yield(op: Op, *, dims: Shape = ()) -> None:
 
 def _require_buffers(values: Sequence[Value], count: int) -> None:
     types = [value.type for value in values]
-    are_buffers = all(type == buffer_on(device_of(values[0])) for type in types)
+    are_buffers = all(type == buffer_type(device_of(values[0])) for type in types)
     require(len(types) == count and are_buffers, f"it needs {count} buffers on one device", *types)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -144,8 +145,7 @@ def _fuse(program: core.Module, progress: Progress) -> None:
 
 
 def _generate_code(program: core.Module, variants: list[Variant], progress: Progress) -> Code:
-    executables = [op for op in program.body.ops if op.name == "flow.executable"]
-    names = [op["sym_name"] for op in executables]
+    names, executables = list(program.executables), list(program.executables.values())
     code: dict[Variant, dict[str, CompiledExecutable]] = {}
     for variant in variants:
         progress.begin(f"Compiling for {variant.name}", len(executables))
@@ -164,10 +164,8 @@ def _options(
     constants: Mapping[str, ArrayLike] | None,
     outputs: Sequence[str] | None,
 ) -> ImportOptions:
-    for name, option in (("dims", dims), ("shapes", shapes), ("constants", constants)):
-        if option is not None and not isinstance(option, Mapping):
-            raise CompileError(f"{name} must be a dict by name; got {option!r}.")
-    return ImportOptions(dims or {}, shapes or {}, constants or {}, outputs)
+    given: dict[str, Any] = {"dims": dims, "shapes": shapes, "constants": constants}
+    return ImportOptions(**{name: x for name, x in given.items() if x is not None}, outputs=outputs)
 
 
 def _narrowing(weights: str) -> list[Pass]:

@@ -7,13 +7,12 @@ knows: its addresses, its number of threads, and the shapes that the caller pass
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import cast
 
 from iree_py.hal.assembler import Assembly, Linkage
 from iree_py.hal.binding import DeviceCode
 from iree_py.hal.bytecode import Opcode
 from iree_py.hal.compiled import WORKERS, CompiledExecutable
-from iree_py.hal.ops import buffer_on
+from iree_py.hal.ops import buffer_type
 from iree_py.hal.pipeline import lower_placed
 from iree_py.ir import dims
 from iree_py.ir.builder import OpBuilder
@@ -54,7 +53,7 @@ class HostPrograms(Linkage):
         self.workers = dims.symbol(THREADS)
         convert_to_stream(program)
         # Lowering only substitutes the count into dims, so a symbol serves.
-        lower_placed(program, [DeviceCode(code, cast(int, self.workers))], {})
+        lower_placed(program, [DeviceCode(code, self.workers)], {})
         main = program.main
         self.signature = Signature(main)
         ops = list(main.walk())
@@ -101,15 +100,14 @@ def _check_shapes(main: Op, signature: Signature) -> list[str]:
 
 def _packing(program: Module, code: Mapping[str, CompiledExecutable], packed: list[Op]) -> Op:
     """A function that runs each packer, with every dim 0."""
-    symbols = {op["sym_name"]: op["symbols"] for op in program.body.ops if not op.regions}
-    builder = OpBuilder(Region())
+    executables, builder = program.executables, OpBuilder(Region())
     for op in packed:
         name = op["executable"]
-        zeros = dict.fromkeys(symbols[name], 0)
+        zeros = dict.fromkeys(executables[name]["symbols"], 0)
         values: dict[str, Dim] = {**zeros, WORKERS: dims.symbol(THREADS)}
         destination = builder.region.insert(op.clone({})).result
         buffers = [
-            builder.op("hal.constant", (), [buffer_on(0)], key=key).result if key else destination
+            builder.op("hal.constant", (), [buffer_type(0)], key=key).result if key else destination
             for key in op["keys"]
         ]
         launches = tuple(
