@@ -5,6 +5,7 @@ Matrix products, convolutions and Winograd's products all come here.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -28,6 +29,8 @@ from iree_py.ir.dims import Dim
 
 _GROUPS_PER_THREAD = 8  # so that threads end together though they run unevenly
 _GROUP_PRODUCTS = 1 << 16  # multiply-adds; less is not worth another thread
+_LEAST_ROWS = 4 * TILE_ROWS  # with fewer, a block spends its time fetching panels
+_LONG_EPILOGUE = 16  # multiply-adds; so long a chain needs several vectors at once to hide latency
 
 Finish = Callable[[Elements, Node, Dim, Dim, Dim, Lanes], None]  # (x, batch, row, column, lanes)
 
@@ -96,7 +99,7 @@ def _choose_blocks(gemm: Gemm, tiling: Tiling, machine: Machine) -> _Blocks:
     weights = gemm.depth * gemm.columns * size
     if isinstance(gemm.right, PackedPanels) and dims.provably_le(weights, machine.l2_bytes // 2):
         # The right side stays in L2, so take whole rows, and few enough that they stay in L1.
-        return _Blocks(24, 512 // tiling.columns, depth)
+        return _Blocks(_LEAST_ROWS, 512 // tiling.columns, depth)
     rows = machine.l2_bytes * 7 // 16 // (max(depth, 384) * size) // TILE_ROWS * TILE_ROWS
     return _Blocks(rows, max(128 // tiling.columns, 1), depth)
 
@@ -111,10 +114,14 @@ def schedule_gemm(plan: Plan, gemm: Gemm) -> None:
     most = _choose_blocks(gemm, tiling, plan.machine)
     panels = dims.ceildiv(gemm.columns, tiling.columns)
 
-    # Columns are split first, so that each thread reads its own part of the weights.
+    # Columns are split first, so that each thread reads its own part of the weights. Rows are
+    # split for the threads' sake only if the panels are too few to go round.
     work = gemm.batch * (gemm.rows + 3) * gemm.columns * gemm.depth
     wanted = dims.lesser(work // _GROUP_PRODUCTS, _GROUPS_PER_THREAD * THREADS)
-    row_blocks = dims.ceildiv(gemm.rows, most.rows)
+    lacking = dims.ceildiv(dims.lesser(wanted, 2 * THREADS), gemm.batch * panels)
+    row_blocks = dims.greater(
+        dims.ceildiv(gemm.rows, most.rows), dims.lesser(lacking, gemm.rows // _LEAST_ROWS)
+    )
     for_threads = dims.lesser(dims.ceildiv(wanted, gemm.batch * row_blocks), panels)
     column_blocks = dims.greater(dims.ceildiv(panels, most.panels), for_threads)
     grid = gemm.batch * column_blocks * row_blocks
@@ -260,8 +267,11 @@ def _multiply_block(
 
 def _finish_block(e: Elements, gemm: Gemm, tiling: Tiling, block: _Block) -> None:
     k, left = e.k, block.first_panel * tiling.columns
-    columns = block.panels * tiling.columns
-    if gemm.columns % tiling.columns != 0:
+    columns, width = block.panels * tiling.columns, tiling.width
+    if gemm.columns % tiling.columns == 0:
+        if e.dispatch.elementwise_cost >= _LONG_EPILOGUE:
+            width *= math.gcd(tiling.vectors, 4)
+    else:
         whole = tiling.width if gemm.columns % tiling.width == 0 else 1
         columns = whole * k.opaque(dims.minimum(columns, gemm.columns - left) // whole)
     with k.loop(block.rows) as row:
@@ -270,4 +280,4 @@ def _finish_block(e: Elements, gemm: Gemm, tiling: Tiling, block: _Block) -> Non
             x = k.load(block.sums, row * block.stride + column, lanes.width)
             gemm.finish(e, x, block.batch, block.top + row, left + column + lanes.id, lanes)
 
-        for_vectors(k, columns, tiling.width, one_vector)
+        for_vectors(k, columns, width, one_vector)

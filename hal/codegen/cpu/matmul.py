@@ -86,12 +86,14 @@ def _schedule_dot_products(plan: Plan, op: Op, enabled: Dim) -> None:
     batch, (depth, columns) = rhs.shape[:-2], rhs.shape[-2:]
     row_shape = lhs.shape[len(batch) : -1]
     count = min(columns, _DOT_COLUMNS) if isinstance(columns, int) else _DOT_COLUMNS
-    shape = (*batch, dims.ceildiv(columns, count), *row_shape)
+    # An item's columns lie far apart, since the processor fetches several long streams fastest.
+    strips = dims.ceildiv(columns, count)
+    shape = (*batch, strips, *row_shape)
     with plan.for_each("dots", dims.product(shape), count * depth, enabled=enabled) as (e, item):
         k = e.k
         index = tuple(map(k.opaque, delinearize(item, shape)))
         outer, strip, row = index[: len(batch)], index[len(batch)], index[len(batch) + 1 :]
-        wanted = [k.opaque(dims.minimum(strip * count + i, columns - 1)) for i in range(count)]
+        wanted = [k.opaque(dims.minimum(strip + i * strips, columns - 1)) for i in range(count)]
 
         def factors(at: Dim, lanes: Lanes) -> tuple[Node, list[Node]]:
             x = e.read(lhs, (*outer, *row, at), lanes)
@@ -100,8 +102,8 @@ def _schedule_dot_products(plan: Plan, op: Op, enabled: Dim) -> None:
         sums = k.array("private", computed_as(lhs.element), count)
         for i, total in enumerate(dot_products(k, plan, lhs, depth, count, factors)):
             k.store(sums, i, total)
-        with k.loop(dims.minimum(columns - strip * count, count)) as column:
-            e.finish(k.load(sums, column), (*outer, *row, strip * count + column))
+        with k.loop(count) as number, k.when(k.less(strip + number * strips, columns)):
+            e.finish(k.load(sums, number), (*outer, *row, k.let(strip + number * strips, columns)))
 
 
 def dot_products(

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from iree_py.hal.codegen import scalars
 from iree_py.hal.codegen.builder import KernelBuilder
-from iree_py.hal.codegen.cpu.plan import Plan
+from iree_py.hal.codegen.cpu.plan import Plan, share_of
 from iree_py.hal.codegen.cpu.vectors import fold_lanes, for_vectors, masked
-from iree_py.hal.codegen.dispatch import computed_as
-from iree_py.hal.codegen.elements import Lanes
+from iree_py.hal.codegen.dispatch import computed_as, stored_as
+from iree_py.hal.codegen.elements import Elements, Lanes
 from iree_py.hal.codegen.indexing import delinearize
 from iree_py.hal.codegen.kernel import Node, Variable
 from iree_py.ir import dims
@@ -19,6 +19,7 @@ from iree_py.tensor.functions import identity
 
 _BLOCK = 1024  # terms that are summed by themselves, so that a long sum stays accurate
 _COLUMNS = 256  # that one item takes, where the last axis is kept
+_PART, _MOST_PARTS = 1 << 13, 128  # elements; threads share a reduction to one number in such parts
 
 
 class _Total:
@@ -71,23 +72,44 @@ def _along_last_axis(plan: Plan, op: Op, axis: int | None) -> None:
     width = plan.machine.lanes(source.element)
     length = 1 if axis is None else source.shape[axis]
     others = tuple(1 if a == axis else source.shape[a] for a in op["axes"])
-    steps = (length + 4 * width) * dims.product(others) * plan.dispatch.elementwise_cost
-    with plan.for_each("rows", op.result.tensor.size, steps) as (e, item):
-        k, kept = e.k, delinearize(item, op.result.shape)
-        total = _Total(k, op, width)
-        with k.loop(dims.product(others)) as row:
-            index = _source_index(op, kept, delinearize(row, others))
+    rows, results = dims.product(others), op.result.tensor.size
+    steps = (length + 4 * width) * rows * plan.dispatch.elementwise_cost
+
+    def total_of(e: Elements, kept: Shape, part: Dim, parts: Dim) -> Node:
+        k, total = e.k, _Total(e.k, op, width)
+        top, height = share_of(k, part, parts, rows) if rows != 1 else (0, 1)
+        left, breadth = share_of(k, part, parts, length) if rows == 1 else (0, length)
+        with k.loop(height) as row:
+            index = _source_index(op, kept, delinearize(top + row, others))
 
             def add(subtotal: _Total, first: Dim, size: Dim) -> None:
                 def one_vector(position: Dim, lanes: Lanes) -> None:
-                    column = first + position + lanes.id
+                    column = left + first + position + lanes.id
                     at = [column if a == axis else i for a, i in enumerate(index)]
                     subtotal.add(masked(k, e.read(source, at, lanes), lanes, total.nothing, width))
 
                 for_vectors(k, size, width, one_vector, unroll=4)
 
-            total.add(_in_blocks(k, op, length, width, add))
-        e.finish(fold_lanes(k, total.value, op["combiner"]), kept)
+            total.add(_in_blocks(k, op, breadth, width, add))
+        return fold_lanes(k, total.value, op["combiner"])
+
+    # The parts don't depend on the threads, so neither does the rounding of a sum.
+    parts = dims.lesser(source.tensor.size // _PART + 1, _MOST_PARTS) if results == 1 else 1
+    if parts == 1:
+        with plan.for_each("rows", results, steps) as (e, item):
+            kept = delinearize(item, op.result.shape)
+            e.finish(total_of(e, kept, 0, 1), kept)
+        return
+    element = computed_as(source.element)
+    only, subtotals = (0,) * op.result.rank, plan.scratch_array(stored_as(element), parts)
+    with plan.launch("parts", parts) as (e, part):
+        subtotal = total_of(e, only, part, e.k.opaque(parts))
+        e.k.store(subtotals, part, scalars.encode(e.k, subtotal, element))
+    with plan.launch("total", 1) as (e, _):
+        whole = _Total(e.k, op, 1)
+        with e.k.loop(parts) as part:
+            whole.add(scalars.decode(e.k, e.k.load(subtotals, part), element))
+        e.finish(whole.value, only)
 
 
 def _across_columns(plan: Plan, op: Op) -> None:

@@ -18,6 +18,7 @@ PATTERNS: Patterns[Rewriter] = Patterns()
 _MOST_CONSUMERS = 24
 _LARGEST_DIVISOR = 1 << 12  # elements
 _ROUNDING = ("floor", "ceil", "round", "rem")
+_APPROXIMATE = ("erf", "tanh", "exp")  # their results may be off in the last place anyway
 
 
 def reduce_strength(module: Module) -> None:
@@ -53,7 +54,8 @@ def _is_rounded_soon(value: Value) -> bool:
                 continue
             if user.attributes.get("function") in _ROUNDING or not user.result.element.is_float:
                 return True
-            waiting.append(user.result)
+            if user.attributes.get("function") not in _APPROXIMATE:
+                waiting.append(user.result)
     return False
 
 

@@ -90,6 +90,7 @@ CASES = {
     "softmax": (lambda b, x: b.pure("tensor.softmax", [x], zero_nan=False), [(m, n)]),
     "layer norm": (layer_norm, [(m, 77)]),
     "long sums": (lambda b, x: b.sum(b.reshape(x, [m * n]), 0), [(m, n)]),
+    "totals": (lambda b, x: b.select(b.max(x > 4), b.sum(b.abs(x)), -1.0), [(m, n)]),
     "column sums": (lambda b, x: b.sum(b.reshape(x, [7 * m, n]), 0), [(m, 7, n)]),
     "transpose": (lambda b, x: b.transpose(x, [1, 0]), [(m, n)]),
 }
