@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
-from iree_py.hal.compiled import CompiledExecutable, Variant
+from iree_py.hal.compiled import Binary, CompiledExecutable, Variant
 from iree_py.ir.core import Op
 
 
@@ -20,3 +21,21 @@ class Target(Protocol):
 
         None stands for the code of the variant that this one extends, which was listed earlier.
         """
+
+
+@dataclass(frozen=True)
+class BareLoop:
+    """A kernel with no dims and one binding, which must hold zeros."""
+
+    binary: Binary
+    kernel: str
+    amount: int  # the flops that a workgroup does, or the bytes that it reads
+    group_bytes: int  # of the binding, for each workgroup
+
+
+@runtime_checkable
+class HasBareLoops(Protocol):
+    """A target may offer this, so that a profile can show shares of a device's true limits."""
+
+    def bare_loops(self) -> tuple[BareLoop, BareLoop]:
+        """For this machine: one that only multiplies and adds, and one that only reads."""

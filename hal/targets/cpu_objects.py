@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from llvmlite import ir
 
 from iree_py.hal.codegen.cpu.plan import Machine, Plan
 from iree_py.hal.codegen.cpu.schedules import schedule
+from iree_py.hal.codegen.kernel import Kernel
 from iree_py.hal.compiled import Binary, CompiledExecutable, Variant
 from iree_py.hal.targets.cpu_printer import CpuPrinter
 from iree_py.ir import dims
@@ -27,8 +29,12 @@ class Processor:
 
 def compile_executable(executable: Op, processor: Processor) -> CompiledExecutable:
     plan = schedule(executable, processor.machine)
-    code = target_machine(processor.variant.triple).emit_object(optimized_module(plan, processor))
-    return described(plan, Binary("o", code))
+    return described(plan, object_code(plan.kernels, processor))
+
+
+def object_code(kernels: Sequence[Kernel], processor: Processor) -> Binary:
+    module = optimized_module(kernels, processor)
+    return Binary("o", target_machine(processor.variant.triple).emit_object(module))
 
 
 def described(plan: Plan, *binaries: Binary) -> CompiledExecutable:
@@ -42,12 +48,12 @@ def described(plan: Plan, *binaries: Binary) -> CompiledExecutable:
     )
 
 
-def optimized_module(plan: Plan, processor: Processor) -> Any:
-    module = ir.Module(plan.dispatch.name)
+def optimized_module(kernels: Sequence[Kernel], processor: Processor) -> Any:
+    module = ir.Module()
     module.triple = processor.variant.triple
     machine = target_machine(processor.variant.triple)
     module.data_layout = str(machine.target_data)
-    for kernel in plan.kernels:
+    for kernel in kernels:
         CpuPrinter(module, kernel, processor.llvm_cpu, processor.llvm_features).print()
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.verify()

@@ -9,11 +9,14 @@ from typing import Literal
 
 from iree_py.errors import CompileError
 from iree_py.hal import host_processor
+from iree_py.hal.codegen.cpu import peaks
 from iree_py.hal.codegen.cpu.factors import Factors
 from iree_py.hal.codegen.cpu.plan import Machine
 from iree_py.hal.codegen.dispatch import Dispatch
+from iree_py.hal.codegen.kernel import Kernel
 from iree_py.hal.compiled import CompiledExecutable, Variant
-from iree_py.hal.targets.cpu_objects import Processor
+from iree_py.hal.target import BareLoop
+from iree_py.hal.targets.cpu_objects import Processor, object_code
 from iree_py.hal.targets.cpu_workers import compile_all
 from iree_py.ir.core import Op
 from iree_py.spelling import did_you_mean
@@ -85,6 +88,16 @@ class LlvmCpuTarget:
         own = [op for op in executables if has_own_code(op, variant)]
         compiled = dict(zip(own, compile_all(own, processor_of(variant), advance), strict=True))
         return [compiled.get(op) for op in executables]
+
+    def bare_loops(self) -> tuple[BareLoop, BareLoop]:
+        processor = processor_of(_host()[0])
+
+        def compiled(kernel: Kernel, amount: int) -> BareLoop:
+            binary = object_code([kernel], processor)
+            return BareLoop(binary, kernel.name, amount, peaks.GROUP_BYTES)
+
+        machine = processor.machine
+        return compiled(*peaks.multiply_adds(machine)), compiled(*peaks.reads(machine))
 
 
 def processor_of(variant: Variant) -> Processor:

@@ -79,14 +79,13 @@ def _profile(session: Session, inputs: Mapping[str, Array]) -> list[dict[str, An
     for index in range(_PROFILED_RUNS):
         for event in session.profile(inputs):
             runs[event.name, event.executable, event.lane][index].append(event)
-    devices = {device["lane"]: device for device in session.explain(inputs)["devices"]}
+    peaks = _peaks(session.explain(inputs))
     rows = []
     for (name, executable, lane), events in runs.items():
         seconds = statistics.median(sum(event.seconds for event in run) for run in events)
         calls = max(events, key=len)
         flops, moved = sum(event.flops for event in calls), sum(event.bytes for event in calls)
-        device = devices.get(lane, {})
-        peak_flops, bandwidth = device.get("peak_flops"), device.get("bandwidth")
+        peak_flops, bandwidth = peaks.get(lane, (None, None))
         rows.append(
             {
                 "node": name,
@@ -101,6 +100,19 @@ def _profile(session: Session, inputs: Mapping[str, Array]) -> list[dict[str, An
             }
         )
     return sorted(rows, key=lambda row: -row["seconds"])
+
+
+def _peaks(plan: Mapping[str, Any]) -> dict[str, tuple[float | None, float | None]]:
+    """Flops and bytes a second for each lane: of bare loops, or else from calibration."""
+    from iree_py.hal.uri import DeviceUri
+    from iree_py.scheduling.peaks import measure_peaks
+
+    peaks = {}
+    for device in plan["devices"]:
+        peaks[device["lane"]] = device.get("peak_flops"), device.get("bandwidth")
+        if "workers" not in plan and (bare := measure_peaks(DeviceUri.parse(device["uri"]))):
+            peaks[device["lane"]] = bare.flops, bare.bandwidth
+    return peaks
 
 
 def _as_text(report: Mapping[str, Any]) -> str:

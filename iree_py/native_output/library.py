@@ -79,7 +79,7 @@ def _compile(executable: Op, variant: Variant) -> tuple[CompiledExecutable, str]
     processor, renamed = processor_of(variant), executable.clone({})
     renamed.attributes["sym_name"] += "_" + re.sub(r"\W", "_", variant.name)
     plan = schedule(renamed, processor.machine)
-    return described(plan), str(optimized_module(plan, processor))
+    return described(plan), str(optimized_module(plan.kernels, processor))
 
 
 def _link(runtime: str, kernels: list[str], exported: list[str]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import iree_py
+from iree_py.scheduling import peaks
 from tests.cli.conftest import NASTY_NAME
 
 X, IDS = "2x2xf32=1 1 2 0", "2xi64=2 0"
@@ -82,6 +83,14 @@ def test_benchmark_makes_up_inputs_and_profiles_by_node(command, module):
     assert NASTY_NAME in [row["node"] for row in report["profile"]]
     text = command(*benchmark).out
     assert "requests a second" in text and "\x1b" not in text
+
+
+def test_a_profile_gives_shares_of_the_bare_loops(command, module, monkeypatch):
+    monkeypatch.setattr(peaks, "measure_peaks", lambda uri: peaks.Peaks(1e9, 2e9))
+    report = json.loads(command("benchmark", module, "--runs=1", "--profile", "--json").out)
+    row = report["profile"][0]
+    assert row["of_peak_flops"] == pytest.approx(row["flops"] / row["seconds"] / 1e9)
+    assert row["of_bandwidth"] == pytest.approx(row["bytes"] / row["seconds"] / 2e9)
 
 
 def test_a_trace_has_a_lane_for_each_device(command, module):

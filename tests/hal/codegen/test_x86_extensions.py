@@ -82,14 +82,11 @@ def test_256_bit_vnni_is_exact(name, left, right, request, monkeypatch):
     check_in_a_session(module, only_the_extension(iree_py.compile(module, cpus="x86-64-v3")))
 
 
-def innermost_loops(module, processor):
-    """The assembly of each loop that holds no other."""
+def product_assembly(module, processor):
     (executable,) = [op for op in lower(module, "flow").body.ops if op.name == "flow.executable"]
-    code = cpu_objects.optimized_module(schedule(executable, processor.machine), processor)
-    text = cpu_objects.target_machine(processor.variant.triple).emit_assembly(code)
-    blocks = re.split(r"(?m)^(?=\.LBB\w+:)", text)[1:]
-    loops = (re.match(r"(?s)(\.LBB\w+):.*\s\1\n", block) for block in blocks)
-    return [loop[0] for loop in loops if loop]
+    kernel = schedule(executable, processor.machine).kernels[-1]
+    code = cpu_objects.optimized_module([kernel], processor)
+    return cpu_objects.target_machine(processor.variant.triple).emit_assembly(code)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +100,7 @@ def innermost_loops(module, processor):
     ids=lambda value: value.variant.name if hasattr(value, "variant") else "",
 )
 def test_tiles_keep_their_sums_in_registers(processor, case, instruction):
-    loops = innermost_loops(program(*CASES[case]), processor)
-    tile = max(loops, key=lambda loop: len(re.findall(instruction, loop)))
-    assert len(re.findall(instruction, tile)) >= 12
+    blocks = re.split(r"(?m)^\.LBB", product_assembly(program(*CASES[case]), processor))
+    tile = max(blocks, key=lambda block: len(re.findall(instruction, block)))
+    assert len(re.findall(instruction, tile)) >= 48  # four steps of six rows
     assert not re.search(r"%[yz]mm.*\(%rsp\)|\(%rsp\).*%[yz]mm|\bq\d+, \[sp", tile)
