@@ -18,26 +18,41 @@ def to_tensor(value: Any, name: str, dtype: np.dtype[Any]) -> Tensor:
     if isinstance(value, DeviceArray) and value.dtype == dtype:
         return value
     array = _as_array(value, name)
+    if dtype.kind == "u" and array.dtype.kind == "f" and isinstance(value, list | tuple):
+        array = _as_unsigned(value, array)
     is_empty_list = isinstance(value, list | tuple) and not array.size  # NumPy calls it float64
-    if array.dtype != dtype and not is_empty_list:
-        _require_fit(array, name, ElementType.of(dtype))
-    try:
-        with np.errstate(over="ignore"):
-            return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    try:  # first, since a broadcast array may be too large even to look through
+        tensor = np.empty(array.shape, dtype)
     except (MemoryError, ValueError):
         shape = list(array.shape)
         raise OutOfMemoryError(f"{name!r}, of shape {shape}, doesn't fit in memory.") from None
+    if array.dtype != dtype and not is_empty_list:
+        _require_fit(array, name, ElementType.of(dtype))
+    with np.errstate(over="ignore"):
+        tensor[...] = array
+    return tensor
 
 
 def _as_array(value: Any, name: str) -> NDArray[Any]:
     try:
-        if type(value).__module__.partition(".")[0] == "torch" or hasattr(value, "requires_grad"):
+        if hasattr(value, "requires_grad"):
             return _from_torch(value)
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         return np.asarray(value)
+    except MemoryError:
+        raise OutOfMemoryError(f"{name!r} doesn't fit in memory as an array.") from None
     except (ValueError, TypeError, RuntimeError, BufferError, AttributeError) as error:
         raise InputError(f"{name!r} can't be read as an array: {error}") from None
+
+
+def _as_unsigned(items: list[Any] | tuple[Any, ...], rounded: NDArray[Any]) -> NDArray[Any]:
+    """NumPy makes floats of a list that has integers both below and above 2^63."""
+    exact = np.array(items, object)
+    is_unsigned = all(isinstance(item, int) and item >= 0 for item in exact.flat)
+    return exact.astype(np.uint64) if is_unsigned else rounded
 
 
 def _from_torch(tensor: Any) -> NDArray[Any]:

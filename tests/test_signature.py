@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import iree_py
-from iree_py.element_types import BOOL, F32, I8, I64
+from iree_py.element_types import BOOL, F32, I8, I64, U64
 from iree_py.signature import Signature
 from tests import programs
 from tests.programs import M, N
@@ -53,6 +53,7 @@ def test_values_that_fit_are_taken():
     assert converted(np.array([0.1, 1e300]), F32) == [np.float32(0.1), np.inf]
     assert converted([1, 2], F32) == [1, 2]
     assert converted([], I64) == []
+    assert converted([1, (1 << 64) - 1], U64) == [1, (1 << 64) - 1]
     assert converted(np.array([-128, 127]), I8) == [-128, 127]
     assert converted([0, 1], BOOL) == [False, True]
     assert converted(np.array([True, False]), I64) == [1, 0]
@@ -66,6 +67,13 @@ def test_pytorch_tensors_are_taken(missing):
         missing("PyTorch is not installed")
     assert converted(torch.tensor([1.0, 9, 2], requires_grad=True)[::2], F32) == [1, 2]
     assert converted(torch.tensor([1.5], dtype=torch.bfloat16), F32) == [1.5]
+    assert converted(torch.Size([3, 4]), I64) == [3, 4]
+
+
+@pytest.mark.parametrize("value", [range(1 << 58), np.broadcast_to(np.int8(1), 1 << 58)], ids="rb")
+def test_an_input_that_only_seems_small_is_refused(value):
+    with pytest.raises(iree_py.OutOfMemoryError, match="'x'"):
+        converted(value, I64)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +84,7 @@ def test_pytorch_tensors_are_taken(missing):
         (np.array([(1 << 24) + 1]), F32, "'x' must be float32; got int64 with the value 16777217"),
         (np.array([1, 128]), I8, "the value 128"),
         (np.array([1 << 63], np.uint64), I64, "the value 9223372036854775808"),
+        ([-1, 1 << 63], U64, "must be uint64"),
         ([2], BOOL, "the value 2"),
         (["a"], I64, "values of type <U1"),
         ([1j], F32, "complex128"),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from iree_py.cli import options
-from iree_py.cli.terminal import Tally, printable
+from iree_py.cli.terminal import Tally, describe_error, printable
 from iree_py.cli.values import Array, read_file, write_file
 from iree_py.errors import (
     ConfigError,
@@ -37,7 +37,7 @@ def run_folder(requests: Path, answers: Path, arguments: Namespace) -> int:
     failed = []
 
     def fail(path: Path, error: Exception) -> None:
-        print(f"{printable(path.name)}: {type(error).__name__}: {error}", file=sys.stderr)
+        print(f"{printable(path.name)}: {describe_error(error)}", file=sys.stderr)
         (answers / path.name).unlink(missing_ok=True)  # it would answer an earlier request
         failed.append(path)
         tally.advance()

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import iree_py
 from iree_py.cli import benchmark, compile, devices, explain, inspect, opt, run
+from iree_py.cli.terminal import describe_error
 from iree_py.errors import Error
 
 SUBCOMMANDS = (compile, run, benchmark, explain, inspect, devices, opt)
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except Error as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        print(describe_error(error), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

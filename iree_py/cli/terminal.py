@@ -28,6 +28,13 @@ def printable(name: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
+def describe_error(error: BaseException) -> str:
+    lines = str(error).split("\n")
+    # A tab must stay one, or the caret under a line of source would be out of place.
+    message = "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines)
+    return f"{type(error).__name__}: {message}"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Columns of numbers are aligned right, and the others left."""
     lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]

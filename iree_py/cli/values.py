@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from iree_py.cli.output import output_file
 from iree_py.element_types import BF16, BOOL, ElementType
-from iree_py.errors import InputError
+from iree_py.errors import ConfigError, InputError
 from iree_py.files import expand_home
 from iree_py.spelling import did_you_mean
 
@@ -144,6 +144,8 @@ def write_file(path: Path, arrays: Mapping[str, Array]) -> None:
         if path.suffix.lower() == ".npy":
             np.save(file, next(iter(arrays.values())))
             return
+        if cut := [name for name in arrays if "\0" in name]:
+            raise ConfigError(f"A .npz file can't hold the name {cut[0]!r}. Write .npy files.")
         # np.savez takes names as keywords, and would mistake an output named "file".
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
