@@ -6,6 +6,7 @@ import os
 import stat
 import struct
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import BinaryIO
 
 import msgpack
@@ -63,12 +64,21 @@ def read_module(source: object) -> tuple[Module, Code]:
     path = checked_path(source, "load", ModuleError)
     try:
         if not stat.S_ISREG(path.stat().st_mode):
-            return read_module(path.read_bytes())
+            return read_module(_read_stream(path))
         file = OpenFile(path)
         size = os.fstat(file.descriptor).st_size
         return _read(str(path), size, lambda offset, length: FileSpan(path, offset, length, file))
     except OSError as error:
         raise ModuleError(f"Can't read the module {path}: {error.strerror}.") from None
+    except MemoryError:
+        raise ModuleError(f"There is not enough memory to read the module {path}.") from None
+
+
+def _read_stream(path: Path) -> bytes:
+    """A pipe or a device may never end, so only what starts as a module is read on."""
+    with path.open("rb") as stream:
+        head = stream.read(64)
+        return head + stream.read() if head.startswith(MAGIC) else head
 
 
 def _read(name: str, size: int, part: _Slicer) -> tuple[Module, Code]:

@@ -137,6 +137,7 @@ def test_huge_claims_are_refused_under_a_memory_cap(tmp_path):
     (header := tmp_path / "header.irpy").write_bytes(data[:29] + b"\x01" + data[30:])
     with (zeros := tmp_path / "zeros.onnx").open("wb") as file:
         file.truncate(1 << 30)
+    (endless := tmp_path / "endless.irpy").symlink_to("/dev/zero")
     expected = {
         model("terabytes.onnx", 1 << 40, "y = Add (c, c)"): "OutOfMemoryError",
         model("gigabyte.onnx", 1 << 28, "y = Add (c, x)"): "OutOfMemoryError",
@@ -144,6 +145,7 @@ def test_huge_claims_are_refused_under_a_memory_cap(tmp_path):
         model("part.onnx", 1 << 40, "d = Add (c, x) y = Slice (d, zero, two)"): "[2. 2.]",
         header: "ModuleError",
         zeros: "CompileError",
+        endless: "ModuleError",
     }
     command = [sys.executable, "-c", CAPPED, *expected]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,7 @@ from typing import Any
 
 from iree_py.configuration import Settings
 from iree_py.engine import Outputs
-from iree_py.errors import DeviceError, OutOfMemoryError
+from iree_py.errors import DeviceError, ModuleError, OutOfMemoryError
 from iree_py.hal.binding import code_for
 from iree_py.hal.bytecode import NativeDevice
 from iree_py.hal.device_array import DeviceArray, buffer_on, move_to_host
@@ -158,7 +159,12 @@ class LocalEngine:
                 assert self._main is not None  # it has replaced `route` while the run was waiting
                 route = self._main
             if route.executor is None:
-                route.executor = route.plan.load()
+                try:
+                    route.executor = route.plan.load()
+                except ModuleError:  # the file was overwritten, but the main route may still serve
+                    route.executor = self._main.executor if self._main else None
+                    if route.executor is None:
+                        raise
             self._require_open()
             return route.executor
 
@@ -222,8 +228,12 @@ class LocalEngine:
         routes = self._routes.all if self._routes else []
         others = any(route.executor and route is not self._main for route in routes)
         is_same = self._main is not None and self._main.plan.placement == plan.placement
+        must_reload = self._main is not None and (others or not is_same)
+        # If the file was overwritten, what is on the devices is all that is left of the weights.
+        for key in self._module.program.weights if must_reload else ():
+            deque(self._module.program.weights.chunks(key), maxlen=0)
         self._drop_routes()
-        for each in () if is_same and not others else self._residents:
+        for each in self._residents if must_reload else ():
             each.unload_weights()
         self._main = Route(plan)
         self._load(self._main)

@@ -111,6 +111,24 @@ def test_a_pin_that_cannot_hold_is_an_error(pins, message):
         session_on(FAST, SLOW, pins=pins)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_session_outlives_its_file_though_it_would_move_weights(in_place, tmp_path):
+    programs.compiled(programs.layers).save(path := tmp_path / "m.irpy")
+    devices, many = [f"{FAST}&memory=300kB", f"{SLOW}&memory=3MB"], programs.rows(2000)
+    with iree_py.Session(iree_py.load(path), devices=devices, plan_for={"n": 5}) as session:
+        if in_place:
+            path.write_bytes(b"")
+            with pytest.raises(iree_py.ModuleError, match="have changed"):
+                session.run([many])
+        else:
+            programs.compiled(programs.affine).save(path)
+            assert column(check(session, many), "dispatches") == [0, 4]
+        check(session)
+        futures = [session.submit([X]) for _ in range(60)]
+        answer = programs.layers_in_numpy(X)
+        assert all(abs(future.result()["y"] - answer).max() < 1e-4 for future in futures)
+
+
 def test_a_request_that_breaks_a_cap_is_placed_again_or_refused():
     with session_on(f"{FAST}&memory=300kB", f"{SLOW}&memory=3MB", plan_for={"n": 5}) as session:
         assert column(check(session), "dispatches") == [4, 0]

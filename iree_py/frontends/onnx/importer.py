@@ -33,6 +33,7 @@ _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticErro
 def import_model(model: Path | onnx.ModelProto, options: ImportOptions) -> Module:
     path = model if isinstance(model, Path) else None
     proto = loading.read_model(model) if isinstance(model, Path) else model
+    loading.refuse_undecoded_names(proto.graph)
     rigid: frozenset[str] = frozenset()
     while True:
         importer = _Importer(proto, path, rigid)

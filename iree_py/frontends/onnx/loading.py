@@ -25,12 +25,18 @@ def type_code(element: ElementType) -> int:
 
 
 _ELEMENTS = {type_code(element): element for element in ElementType}
+_LARGEST_FILE = 1 << 31  # bytes; protobuf's limit
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model, with its external data left on disk."""
     model = onnx.ModelProto()
     try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise CompileError(
+                f"{path} is above 2 GiB, which no ONNX file can be; if it holds external data, "
+                "give the .onnx file that refers to it"
+            )
         model.ParseFromString(path.read_bytes())
     except OSError as error:
         raise CompileError(f"can't read the model {path}: {error.strerror}") from None
@@ -39,6 +45,14 @@ def read_model(path: Path) -> onnx.ModelProto:
             f"{path} is not an ONNX model, or is cut short; export or download it again"
         ) from None
     return model
+
+
+def refuse_undecoded_names(graph: onnx.GraphProto) -> None:
+    """Protobuf gives bytes for a name that isn't UTF-8, and no caller could then spell it."""
+    for item in (*graph.input, *graph.output):
+        for name in (item.name, *(dim.dim_param for dim in item.type.tensor_type.shape.dim)):
+            if not isinstance(name, str):
+                raise CompileError(f"the name {name!r} is not UTF-8; export the model again")
 
 
 def element_type(code: int) -> ElementType:
@@ -88,7 +102,7 @@ def load_sparse_tensor(
 
 
 def _external_span(tensor: onnx.TensorProto, length: int, model_path: Path | None) -> FileSpan:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
+    entries = {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
     if model_path is None:
         raise CompileError(
             f"tensor {tensor.name!r} is stored in a separate file; pass the model's path, or "
@@ -98,7 +112,7 @@ def _external_span(tensor: onnx.TensorProto, length: int, model_path: Path | Non
     offset = int(entries.get("offset", 0))
     if offset < 0 or int(entries.get("length", length)) < length:
         raise ValueError
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise CompileError(
             f"the model keeps its weights in {entries.get('location')!r}, which is missing; "
             f"put that file beside {model_path}"

@@ -1,5 +1,7 @@
 """Model files and their external data, whole and damaged."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -110,3 +112,20 @@ def test_a_tensor_that_claims_more_than_it_holds_is_refused(tmp_path):
 def test_what_is_no_model_at_all_is_refused(model):
     with pytest.raises(CompileError, match=r"can't read the model|path"):
         import_model(model)
+
+
+def test_names_that_are_not_utf_8_are_refused_unless_they_name_files(tmp_path):
+    path = save(tmp_path, "QQQ")
+    whole = path.read_bytes().replace(b"QQQ", "été".encode("latin-1"))
+    write_data(tmp_path / os.fsdecode("été".encode("latin-1")))
+    path.write_bytes(whole)
+    np.testing.assert_array_equal(answer(import_model(path)), WEIGHT)
+    path.write_bytes(whole.replace(b"\x01y", b"\x01\xe9"))
+    with pytest.raises(CompileError, match="not UTF-8"):
+        import_model(path)
+
+
+def test_a_file_too_large_for_protobuf_is_refused_unread(tmp_path):
+    os.truncate(path := save(tmp_path), 3 << 30)
+    with pytest.raises(CompileError, match="above 2 GiB"):
+        import_model(path)
