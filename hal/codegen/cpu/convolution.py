@@ -27,6 +27,8 @@ from iree_py.ir import dims
 from iree_py.ir.core import Op
 from iree_py.ir.dims import Dim, Shape
 
+_FEW_PLANES = 16  # channels; with more, a run as short as a row of taps costs more than turning
+
 
 def schedule_conv(plan: Plan, op: Op) -> None:
     filter = op.operands[1]
@@ -100,6 +102,7 @@ def _schedule_implicit_gemm(plan: Plan, op: Op) -> None:
     is_planar = (
         taps_are_neighbours
         and not factors
+        and dims.provably_le(inputs, _FEW_PLANES)
         and dims.provably_le(3, window[-1])
         and axis_stride(image, image.shape, image.rank - 2) == 1
     )
