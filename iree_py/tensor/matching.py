@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from iree_py.ir.core import Op, Value
@@ -104,16 +105,17 @@ def scalar(value: Value) -> float | None:
     return float(array.flat[0]) if value.element.is_float else int(array.flat[0])
 
 
-def constant_chain(value: Value) -> list[Op] | None:
+def constant_chain(value: Value, also: Sequence[str] = ()) -> list[Op] | None:
     """The ops that make `value` from constants alone, if the weight packer can run them.
 
+    Ops named in `also` are allowed too.
     Each op is listed before the ops that it uses, perhaps more than once.
     """
     chain: list[Op] = []
     waiting = [value]
     allowed = ("tensor.weight", "tensor.constant", "tensor.concat", *VIEWS, *ELEMENTWISE)
     while waiting:
-        op = waiting.pop().made_by(*allowed)
+        op = waiting.pop().made_by(*allowed, *also)
         if op is None or len(chain) == _LARGEST_CONSTANT_CHAIN or op.used_symbols():
             return None
         chain.append(op)

@@ -128,3 +128,13 @@ def test_minilm_gets_the_tuned_ops(model_folder):
     run_passes(module, PASSES)
     ops = ops_in(module)
     assert (ops["attention"], ops["normalize"], ops["matmul"], ops["reduce"]) == (6, 13, 24, 0)
+
+
+@pytest.mark.parametrize(("depth", "products"), [(400, 1), (4, 2)])
+def test_a_product_of_weights_is_folded_unless_it_is_larger_than_they(depth, products):
+    def layer(b, x):
+        rng = np.random.default_rng(0)
+        table, weights = (b.constant(rng.normal(size=(300, depth)), F32) for _ in range(2))
+        return b.matmul(x, b.matmul(layers.softmax(b, table, -1), b.transpose(weights, (1, 0))))
+
+    assert ops_in(optimized(layer, (N, 300)))["matmul"] == products

@@ -19,7 +19,9 @@ from iree_py.tensor.rewriting import Rewriter, rewrite
 _LARGEST = 1 << 16
 _LARGEST_SHARED = 1 << 12
 _LARGEST_READ = 1 << 26
+_LARGEST_FACTOR = 1 << 22
 _MOST_VIEWS = 4
+_ROW_OPS = ("tensor.normalize", "tensor.softmax")
 # Folding these would only make a constant larger, or hide what it is.
 _GENERATORS = ("tensor.constant", "tensor.dims", "tensor.iota", "tensor.broadcast")
 
@@ -53,8 +55,28 @@ def _fold_totals(b: Rewriter, op: Op) -> Value | None:
     chain = constant_chain(op.operands[0]) if _is_small(op.result, _LARGEST) else None
     if not chain or not all(_is_small(step.result, _LARGEST_READ) for step in chain):
         return None
+    return _fold_chain(b, [op, *chain])
+
+
+@PATTERNS.on("tensor.matmul")
+def _fold_product(b: Rewriter, op: Op) -> Value | None:
+    """The packer can't multiply, so a product of weights would be computed by every run.
+
+    Projections of a table of relative positions are such products.
+    """
+    chains = [constant_chain(x, also=_ROW_OPS) or [] for x in op.operands]
+    steps = [op, *chains[0], *chains[1]]
+    if not all(chains) or not all(_is_small(step.result, _LARGEST_FACTOR) for step in steps):
+        return None
+    stored = (dims.evaluate(step.result.tensor.size, {}) for step in steps if not step.operands)
+    return _fold_chain(b, steps) if _is_small(op.result, max(_LARGEST, *stored)) else None
+
+
+def _fold_chain(b: Rewriter, chain: list[Op]) -> Value | None:
+    """The result of the first op. Each is listed before those that it uses."""
+    op = chain[0]
     arrays: dict[Value, NDArray[Any]] = {}
-    for step in dict.fromkeys([*reversed(chain), op]):
+    for step in dict.fromkeys(reversed(chain)):
         if step.operands:
             array = _apply(step, [arrays[x] for x in step.operands])
         else:

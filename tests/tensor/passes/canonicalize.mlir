@@ -120,3 +120,11 @@ func.func @known_branch(%x: tensor<?xf32, ["n"]>) {
 // CHECK-NEXT: "tensor.dims"() {values = [#dim<"2 * n">]
 // CHECK-NEXT: "control.read_dim"(%1) {defines = ["k"]}
 // CHECK-NEXT: "tensor.reshape"(%0) {shape = [#dim<"k">]}
+
+// -----
+func.func @huge_window(%x: tensor<7x7xf32>) {
+  %0 = tensor.window_reduce %x {combiner = "add", window = [99, 4], strides = [99, 2], dilations = [1, 1], low = [1, 0], high = [91, 1]}
+  return %0
+}
+// CHECK-LABEL: "huge_window"
+// CHECK: "tensor.window_reduce"(%arg0) {{.*}}window = [8, 4]{{.*}}high = [0, 1]{{.*}} -> tensor<1x3xf32>
