@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from iree_py.flow import costs
 from iree_py.flow.roles import can_fault, is_root
@@ -22,7 +22,7 @@ def outline_regions(module: Module) -> None:
             fused = _fused_nodes(op)
             renaming = _rename_symbols(body)
             marks = {"in_place": True} if op.attributes.get("in_place") else {}
-            key = (_structure(body), packable, bool(marks))
+            key = (structure_of(body), packable, bool(marks))
             if key not in names:
                 names[key] = f"{_kind(body)}_{len(names)}"
                 top_level.location = op.location
@@ -70,11 +70,16 @@ def _rename_symbols(body: Region) -> dict[str, str]:
     return renaming
 
 
-def _structure(body: Region) -> Hashable:
+def structure_of(body: Region, ignoring: Collection[Op] = ()) -> Hashable:
+    """Equal for regions that compute the same, whatever the attributes of some of their ops."""
     values = [*body.arguments, *(result for op in body.ops for result in op.results)]
     number = {value: position for position, value in enumerate(values)}
     return tuple(value.type for value in values), tuple(
-        (op.name, tuple(number[value] for value in op.operands), frozenset(op.attributes.items()))
+        (
+            op.name,
+            tuple(number[value] for value in op.operands),
+            frozenset(() if op in ignoring else op.attributes.items()),
+        )
         for op in body.ops
     )
 

@@ -2,6 +2,7 @@
 
 from iree_py.flow.fusion import form_regions
 from iree_py.flow.outlining import outline_regions
+from iree_py.flow.scales import pass_scales
 from iree_py.ir.passes import Pass
 
-PASSES: list[Pass] = [form_regions, outline_regions]
+PASSES: list[Pass] = [form_regions, pass_scales, outline_regions]

@@ -21,7 +21,7 @@ _FEW_CHANNELS = 7  # in a group: depthwise and first layers have their tuned sch
 
 
 def multiply_bytes(module: Module) -> None:
-    """Move zero points and scales from the operands of a product to its result.
+    """Move zero points and scales from the operands of a product or a lookup to its result.
 
     Run it before constant folding, which would make floats of the smaller weights.
     """
@@ -89,6 +89,26 @@ def _convolution(b: Rewriter, op: Op) -> Value | None:
     if left.scale is None or right.scale is None:
         return result
     return b.cast(result, F32) * (left.scale * right.scale)
+
+
+@PATTERNS.on("tensor.gather")
+def _lookup(b: Rewriter, op: Op) -> Value | None:
+    """Only the rows that are read are dequantised, and not the whole table at each run."""
+    table, *indices = op.operands
+    found = _match(b, see(table), []) if table.element is F32 and constant_chain(table) else None
+    if found is None or found.scale is None:
+        return None
+    lead = len(indices)
+
+    def rows(x: Value) -> Value:
+        if set(x.shape[:lead]) == {1}:
+            return b.reshape(x, x.shape[lead:])
+        return b.like(op, [b.broadcast(x, table.shape[:lead] + x.shape[lead:]), *indices])
+
+    codes = b.cast(b.like(op, [b.show(found.codes), *indices]), I32)
+    return b.cast(codes if found.zero is None else codes - rows(found.zero), F32) * rows(
+        found.scale
+    )
 
 
 def _in_floats(b: Rewriter, conv: Op) -> Value | None:

@@ -10,7 +10,8 @@ from onnxruntime import quantization
 
 import iree_py
 from iree_py.compiler import lower
-from iree_py.element_types import I8, I32, U8
+from iree_py.element_types import F32, I8, I32, U8
+from iree_py.ir.types import TensorType
 from iree_py.tensor.evaluator import evaluate
 from tests.frontends.onnx.running import declare, parse, run_onnxruntime, with_constants
 
@@ -62,6 +63,43 @@ def test_zero_points_leave_a_product_exactly(kind, x, w, zeros, attributes, left
     (got,) = evaluate(lower(model, "tensor"), list(feeds.values()))
     np.testing.assert_array_equal(got, want, strict=True)
     assert products_of_bytes(model) == [True]
+
+
+@pytest.mark.parametrize(("axis", "count"), [(0, ()), (0, (30,)), (1, (9,))])
+def test_a_lookup_dequantises_only_its_rows(axis, count):
+    constants = {"table": codes((30, 9), "b"), "zero": codes(count, "b")}
+    constants["scale"] = np.asarray(RANDOM.random(count), "f4")
+    model = parse(f"""lookup (int64[n] ids) => (float[n, 9] y) {{
+        whole = DequantizeLinear<axis = {axis}>(table, scale, zero)
+        y = Gather(whole, ids)
+    }}""")
+    model, ids = with_constants(model, constants), np.array([29, 0, -2, 29])
+    module = lower(model, "tensor")
+    np.testing.assert_array_equal(evaluate(module, [ids]), run_onnxruntime(model, {"ids": ids}))
+    assert not any(
+        x.type == TensorType((30, 9), F32) for op in module.main.walk() for x in op.results
+    )
+
+
+def test_layers_that_differ_only_in_their_scales_share_their_code():
+    def chain(count):
+        layers = (
+            f"x{i + 1} = QLinearMatMul(x{i}, s{i}, z{i}, w, step, none, s{i + 1}, z{i + 1})"
+            for i in range(count)
+        )
+        graph = f"chain (uint8[n, 9] x0) => (uint8[n, 9] x{count}) {{ {' '.join(layers)} }}"
+        constants = {"w": weights, "step": np.float32(2**-7), "none": np.uint8(0)}
+        for i in range(count + 1):
+            constants |= {f"s{i}": np.float32(2.0 ** (i * i)), f"z{i}": np.uint8(100 + 7 * i)}
+        return with_constants(parse(graph), constants)
+
+    weights, x = codes((9, 9), "B"), codes((40, 9), "B")
+    module = iree_py.compile(chain(3))
+    assert {len(code) for code in module.code.values()} == {1}
+    with iree_py.Session(module, devices=["cpu://?guard=after"]) as session:
+        (want,) = run_onnxruntime(chain(3), {"x0": x})
+        assert len(np.unique(want)) > 10
+        np.testing.assert_array_equal(session.run([x])["x3"], want)
 
 
 NETWORK = """
