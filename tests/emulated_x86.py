@@ -43,7 +43,10 @@ def _pages(size):
 
 
 class Emulator:
-    """The first GiB of its physical memory holds the page tables, and each other one of ours."""
+    """The first GiB of its physical memory holds the page tables, and each other one of ours.
+
+    Bochs has one memory, so a process can make only one of these.
+    """
 
     def __init__(self):
         self._lock = threading.Lock()
