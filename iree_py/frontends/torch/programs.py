@@ -47,8 +47,8 @@ def _load(path: Path) -> Any:
             program = torch.export.load(file)
     except Exception as error:  # PyTorch has no type of its own for a bad file
         raise CompileError(
-            f"{path} is not a whole file from torch.export.save; export it again with this "
-            f"version of PyTorch ({_first_line(error)})"
+            f"{path} is not a whole file from torch.export.save, or has an operator of another "
+            f"package; export it again with this version of PyTorch ({_first_line(error)})"
         ) from None
     # Loading records a range for a size such as `2 * n`, on which decomposing then trips.
     mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
