@@ -26,7 +26,7 @@ from iree_py.hal.targets.llvm_cpu import EXTENSIONS
 
 FEATURES = frozenset({*EXTENSIONS["x86-64-v4"].variant.features, "f16", "f64"})
 
-_KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 5)
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_uint64, *[ctypes.c_uint64] * 5)
 _PAGE, _GIB = 1 << 12, 1 << 30
 _ENTRIES = 512  # of a page table
 _USABLE, _HUGE = 0x3, 0x80  # a page table's flags
@@ -73,6 +73,7 @@ class Emulator:
             self._session.cpu.state = state
             self._session.run([self._hook])
             self.calls += 1
+            return self._session.cpu.state.rax
 
     def close(self):
         del self._session, self._hook

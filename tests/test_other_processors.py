@@ -22,7 +22,7 @@ from iree_py.hal.targets import llvm_cpu
 from iree_py.native_output.library import Library
 from tests import programs
 from tests.drivers import small_models
-from tests.hal.codegen.cpu_cases import CASES, SIGNS, byte_products, check, program
+from tests.hal.codegen.cpu_cases import CASES, byte_products, check, program
 from tests.random_graphs import random_graph
 
 MAIN_C = Path(__file__).parents[1] / "examples" / "native" / "main.c"
@@ -72,10 +72,10 @@ def test_aarch64_code_is_right_under_emulation(name, emulated):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "signs"), list(zip(["whole", "planar", "two inputs", "unpadded"], SIGNS, strict=True))
+    ("name", "signs"), [("whole", "BB"), ("planar", "Bb"), ("two inputs", "bB")]
 )
 def test_arm_takes_its_dot_products_where_it_has_them(name, signs, emulated, tmp_path):
-    module = program(*byte_products(*signs)[name])
+    module = program(*byte_products(*map(np.dtype, signs))[name])
     run = emulated(module, "aarch64")
     for processor, has_them in (("cortex-a53", False), ("neoverse-n1", True)):
         check(module, partial(run, processor))

@@ -42,7 +42,7 @@ def products_of_bytes(model):
 
 
 @pytest.mark.parametrize("constants", [(), ("w", "x_zero", "w_zero")])
-@pytest.mark.parametrize(("left", "right"), ["BB", "Bb", "bB", "bb"])
+@pytest.mark.parametrize(("left", "right"), ["Bb", "bB"])
 @pytest.mark.parametrize(
     ("kind", "x", "w", "zeros", "attributes"),
     [

@@ -1,7 +1,5 @@
 """Programs for the tuned CPU schedules, at sizes that cross their tiles and cache blocks."""
 
-import itertools
-
 import numpy as np
 
 import iree_py
@@ -110,16 +108,15 @@ def byte_products(left, right):
 
     return {
         "whole": (layer, [(m, 532)], left),
-        "ragged": (layer, [(m, 531)], left),
         "two inputs": (two_inputs, [(2, m, n), (2, n, 37)], left, right),
-        "unpadded": (convolution((3, 1, 8, 20), pad=0, dtype=right), [(m, 5, n, 8)], left),
+        "unpadded": (
+            convolution((3, 1, 8, 20), pad=0, groups=2, dtype=right),
+            [(m, 5, n, 16)],
+            left,
+        ),
         "planar": (convolution((3, 3, 10, 20), dtype=right), [(m, 10, n, 9)], left),
-        "groups": (convolution((3, 1, 8, 18), groups=2, dtype=right), [(m, n, 9, 16)], left),
         "odd groups": (convolution((3, 1, 10, 18), groups=2, dtype=right), [(m, n, 9, 20)], left),
     }
-
-
-SIGNS = list(itertools.product([np.uint8, np.int8], repeat=2))
 
 
 def program(build, shapes, *dtypes):

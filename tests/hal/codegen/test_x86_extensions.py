@@ -1,32 +1,37 @@
 """Machine code for AVX-512 and VNNI: on this processor if it has them, and else in an emulator."""
 
+import ctypes
 import platform
 import re
 from contextlib import closing
 from dataclasses import replace
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from llvmlite import ir
 
 import iree_py
 from iree_py.compiler import lower
+from iree_py.drivers.cpu import host
+from iree_py.drivers.cpu.linker import Linker
 from iree_py.hal import host_processor
 from iree_py.hal.codegen.cpu.schedules import schedule
 from iree_py.hal.targets import cpu_objects, llvm_cpu
 from iree_py.hal.targets.llvm_cpu import EXTENSIONS, PROCESSORS
+from iree_py.native_output.feature_checks import define_feature_check
 from tests.hal.codegen.cpu_cases import CASES, byte_products, check_in_a_session, program
 
 pytestmark = pytest.mark.slow
 
 HOST = host_processor.features()
-# Emulation is slow, so this has one case of each schedule, and no case with all signs.
-FLOAT_CASES = ["two inputs", "first layer", "depthwise", "small winograd", "attention", "transpose"]
+# Emulation is slow, so these are a sample, with each pair of signs once.
+FLOAT_CASES = ["first layer", "depthwise", "small winograd", "attention", "layer norm"]
 BYTE_CASES = [
     ("whole", np.uint8, np.int8),
     ("two inputs", np.int8, np.int8),
     ("unpadded", np.int8, np.uint8),
     ("planar", np.uint8, np.uint8),
-    ("groups", np.int8, np.int8),
 ]
 
 
@@ -80,6 +85,19 @@ def test_256_bit_vnni_is_exact(name, left, right, request, monkeypatch):
         monkeypatch.setitem(llvm_cpu.EXTENSIONS, "x86-64-v3", stand_in)
     module = program(*byte_products(left, right)[name])
     check_in_a_session(module, only_the_extension(iree_py.compile(module, cpus="x86-64-v3")))
+
+
+@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4"])
+def test_a_c_library_sees_the_features_that_the_processor_has(name, avx512):
+    present = host.describe_host().features
+    for variant in (PROCESSORS[name].variant, EXTENSIONS[name].variant):
+        module = ir.Module()
+        module.triple = variant.triple
+        define_feature_check(module, "suits", variant.features)
+        machine = cpu_objects.target_machine(variant.triple)
+        linked = Linker().link(machine.emit_object(llvm.parse_assembly(str(module))))
+        suits = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 5)(linked.kernel("suits"))
+        assert suits(0, 0, 0, 0, 0) == present.issuperset(variant.features)
 
 
 def product_assembly(module, processor):
