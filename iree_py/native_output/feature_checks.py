@@ -59,14 +59,15 @@ def define_feature_check(module: Any, name: str, features: Sequence[str]) -> Non
 
 def _check_x86(r: Routine, features: set[str]) -> None:
     assert features <= {name for bits in _X86_BITS.values() for name in bits}, features
-    cpuid, registers = _cpuid(r.function.module), r.variable(0, words=2)
+    _define_cpuid(r.function.module)
+    registers = r.variable(0, words=2)
     for (leaf, subleaf, register), bits in _X86_BITS.items():
         if wanted := sum(1 << bit for name, bit in bits.items() if name in features):
             # Past the last leaf of its range, CPUID answers for another leaf.
-            r.call(cpuid, leaf & _EXTENDED, 0, registers)
+            r.call("cpuid", leaf & _EXTENDED, 0, registers)
             with r.when(r.test(r.and_(r.load(registers, _EAX), 0xFFFFFFFF), "<", leaf)):
                 r.finish(0)
-            r.call(cpuid, leaf, subleaf, registers)
+            r.call("cpuid", leaf, subleaf, registers)
             _require_bits(r, r.load(registers, register, bits=32), wanted)
     if saved := reduce(int.__or__, (_SAVED_REGISTERS.get(name, 0) for name in features), 0):
         set.add(r.function.attributes, '"target-features"="+xsave"')
@@ -80,10 +81,11 @@ def _require_bits(r: Routine, word: Word, bits: int) -> None:
         r.finish(0)
 
 
-def _cpuid(module: Any) -> Word:
+def _define_cpuid(module: Any) -> None:
+    """A function whose prologue is all of its code. As data, the bytes would not be executable."""
     if "cpuid" not in module.globals:
-        type = ir.ArrayType(ir.IntType(8), len(_CPUID))
-        code = ir.GlobalVariable(module, type, "cpuid")
-        code.initializer, code.global_constant = type(bytearray(_CPUID)), True
-        code.linkage, code.section = "internal", ".text"
-    return module.globals["cpuid"].ptrtoint(I64)
+        function = ir.Function(module, ir.FunctionType(I64, [I64] * 3), "cpuid")
+        function.linkage = "internal"
+        code = ir.ArrayType(ir.IntType(8), len(_CPUID))(bytearray(_CPUID))
+        set.add(function.attributes, f"naked noinline prologue {code}")
+        ir.IRBuilder(function.append_basic_block()).unreachable()
