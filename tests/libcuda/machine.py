@@ -150,10 +150,12 @@ class Machine:
         self.leaks = []  # what a context still held when its last user released it
         self.launches_until_fault = None  # set it to have the hardware fail
         self.reasons = {}  # for cuGetErrorString, by code
+        self._texts = {}  # kept for good, since another thread may be reading an older reason
         self._threads = threading.local()
 
     def report(self, error):
-        self.reasons[error.code] = ctypes.create_string_buffer(str(error).encode())
+        text = str(error).encode()
+        self.reasons[error.code] = self._texts.setdefault(text, ctypes.create_string_buffer(text))
         return error.code
 
     @property
