@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from iree_py.errors import DeviceError
@@ -32,6 +32,14 @@ def choose_devices(names: Sequence[str] | None, code: Code) -> list[DeviceUri]:
     if not uris:
         raise DeviceError(f"This machine has no device that {', '.join(names)} names.")
     return uris
+
+
+def targets_for(uris: Iterable[DeviceUri]) -> list[str]:
+    """What to compile for these devices. Only a plug-in's must be on this machine."""
+    drivers = {uri.driver for uri in uris}
+    plug_ins = sorted(drivers.difference(DRIVERS.built_in))
+    targets = {"llvm-cpu" if name == "cpu" else name for name in drivers.difference(plug_ins)}
+    return sorted(targets | {info.target for info in _devices_of(plug_ins)}) or ["llvm-cpu"]
 
 
 def _default_devices(code: Code) -> list[DeviceUri]:
