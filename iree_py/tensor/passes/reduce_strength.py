@@ -10,7 +10,6 @@ from iree_py.element_types import F32, F64
 from iree_py.ir.core import Module, Op, Value
 from iree_py.ir.rewriter import Patterns
 from iree_py.tensor.matching import Seen, scalar, see
-from iree_py.tensor.ops import ELEMENTWISE, VIEWS
 from iree_py.tensor.rewriting import Rewriter, rewrite
 
 PATTERNS: Patterns[Rewriter] = Patterns()
@@ -18,7 +17,8 @@ PATTERNS: Patterns[Rewriter] = Patterns()
 _MOST_CONSUMERS = 24
 _LARGEST_DIVISOR = 1 << 12  # elements
 _ROUNDING = ("floor", "ceil", "round", "rem")
-_APPROXIMATE = ("erf", "tanh", "exp")  # their results may be off in the last place anyway
+# Functions and ops whose results may be off in the last place anyway.
+_APPROXIMATE = ("erf", "tanh", "exp", "matmul", "conv", "softmax", "normalize", "attention")
 
 
 def reduce_strength(module: Module) -> None:
@@ -38,23 +38,26 @@ def _divide_by_constant(b: Rewriter, op: Op) -> Value | None:
     if not ((tiny <= abs(array)) & (abs(array) <= 1 / tiny)).all():
         return None
     is_exact = (abs(np.frexp(array)[0]) == 0.5).all()
-    if not is_exact and _is_rounded_soon(op.result):
+    if not is_exact and _may_be_rounded(op.result):
         return None
     return op.operands[0] * b.show(Seen(b.constant(1 / array), divisor.views))
 
 
-def _is_rounded_soon(value: Value) -> bool:
+def _may_be_rounded(value: Value) -> bool:
     """True if an error in the last place could become a whole step, as in `floor(x / 3)`."""
-    waiting = [value]
-    for _ in range(_MOST_CONSUMERS):
-        if not waiting:
-            break
-        for user in waiting.pop(0).users:
-            if user.name not in (*ELEMENTWISE, *VIEWS, "tensor.concat"):
+    waiting, seen = [value], {value}
+    while waiting:
+        for user in waiting.pop().users:
+            function = user.attributes.get("function", user.name.removeprefix("tensor."))
+            if function in ("func.return", *_APPROXIMATE):
                 continue
-            if user.attributes.get("function") in _ROUNDING or not user.result.element.is_float:
+            # A value that enters or leaves a branch or a loop is not followed.
+            if not user.name.startswith("tensor.") or len(seen) > _MOST_CONSUMERS:
                 return True
-            if user.attributes.get("function") not in _APPROXIMATE:
+            if function in _ROUNDING or not user.result.element.is_float:
+                return True
+            if user.result not in seen:
+                seen.add(user.result)
                 waiting.append(user.result)
     return False
 
