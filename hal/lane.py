@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from concurrent.futures import wait as wait_for
 from contextlib import suppress
 from typing import TypeVar
@@ -14,6 +14,7 @@ from iree_py.errors import DeviceError
 from iree_py.hal.buffers import Buffer, Bytes, Span
 from iree_py.hal.device import Command, CommandBuffer, Device, Fence
 from iree_py.hal.execution import grow_slot
+from iree_py.hal.task_threads import TaskThreads
 from iree_py.stream.stacking import aligned
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class Lane:
         self.device = device
         self.slots: dict[Hashable, Buffer] = {}
         self.check: Callable[[], None] = lambda: None  # raises if the run should stop
-        self._thread = ThreadPoolExecutor(1, "iree-py-lane") if has_thread else None
+        self._thread = TaskThreads(1, "iree-py-lane") if has_thread else None
         self._recordings: dict[Hashable, CommandBuffer] = {}  # the last used comes last
         self._after: list[Fence] = []  # what the next piece of work must follow
         self._unfinished: list[tuple[Fence, object]] = []  # with what each must keep alive
@@ -152,7 +153,7 @@ class Lane:
         """Wait for what has started, and release everything."""
         self.abandon()
         if self._thread is not None:
-            self._thread.shutdown()
+            self._thread.close()
         for fence, _ in self._unfinished:
             with suppress(DeviceError):
                 fence.wait()

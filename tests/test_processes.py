@@ -69,6 +69,19 @@ while not future.running():
     assert output_of(start(programs.counting_loop, script)) == "3"
 
 
+@pytest.mark.slow
+def test_a_split_session_serves_a_thread_that_outlives_the_main_one(start):
+    script = """
+def serve():
+    threading.main_thread().join()
+    pins = {"layer.1": "1", "*": "0"}
+    with iree_py.Session(module, devices=["cpu://?threads=1"] * 2, pins=pins) as session:
+        print(session.run([np.zeros((1, module.inputs[0].dims[1]))])["y"].any())
+threading.Thread(target=serve).start()
+"""
+    assert output_of(start(programs.layers, script)) == "False"
+
+
 def test_a_session_works_after_a_fork_in_the_middle_of_runs(start):
     script = """
 session = iree_py.Session(module, devices=["cpu://?threads=2"])

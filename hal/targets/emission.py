@@ -11,12 +11,14 @@ import os
 import queue
 import subprocess
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import Literal, Self, TypeAlias
 
 from iree_py.errors import CompileError
 from iree_py.hal.targets import emission_server
 from iree_py.hal.targets.emission_server import receive, send
+from iree_py.hal.task_threads import TaskThreads
 
 Format: TypeAlias = Literal["ptx", "spv"]
 
@@ -31,13 +33,16 @@ class Emitter:
         self._arguments = [format, processor]
         self._servers: list[subprocess.Popen[bytes]] = []
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_SERVERS), "emitter")
+        self._threads = TaskThreads(min(os.cpu_count() or 1, _MOST_SERVERS), "emitter")
+        self._futures: list[Future[bytes]] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        for future in self._futures:
+            future.cancel()
+        self._threads.close()
         for server in self._servers:
             server.kill()
             with contextlib.suppress(OSError):
@@ -45,7 +50,8 @@ class Emitter:
 
     def submit(self, name: str, text: str) -> Future[bytes]:
         """The future raises CompileError, which names `name`, if LLVM fails."""
-        return self._threads.submit(self._emit, name, text)
+        self._futures.append(self._threads.submit(partial(self._emit, name, text)))
+        return self._futures[-1]
 
     def _emit(self, name: str, text: str) -> bytes:
         failure = f"LLVM could not make .{self._arguments[0]} code for {name}"
