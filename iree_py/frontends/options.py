@@ -151,6 +151,7 @@ def _constant(item: DeclaredInput, data: ArrayLike) -> NDArray[Any]:
             array = given.astype(item.element.dtype)
     except (TypeError, ValueError, OverflowError):
         raise CompileError(f"{problem}; got {data!r}") from None
-    if not item.element.is_float and not np.array_equal(array, given):
+    is_numeric = given.dtype.kind not in "OUScmM"
+    if not is_numeric or not (item.element.is_float or np.array_equal(array, given)):
         raise CompileError(f"{problem}; got {data!r}")
     return array

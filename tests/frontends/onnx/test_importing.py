@@ -131,6 +131,7 @@ def test_options_pin_name_and_choose():
         ({"dims": {"n": 4}, "shapes": {"x": [1, 3]}}, "'n' is given as both 4 and 3"),
         ({"shapes": {"x": [1]}}, "'x' must have shape [batch, n]; got [1]"),
         ({"constants": {"axes": [0.5]}}, "must hold int64 values"),
+        ({"constants": {"x": [[None]]}}, "must hold float32 values"),
         ({"constants": {"axes": [0, 1]}}, "'axes' must have shape [1]; got [2]"),
         ({"constants": {"axes": [2]}}, "an axis must be in [-2, 2); got 2"),
         ({"outputs": 5}, "outputs= must be a list of names"),
