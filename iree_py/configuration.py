@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -44,14 +45,17 @@ class Cluster:
         object.__setattr__(self, "address", address)
         if isinstance(self.replicas, str) and self.replicas.strip().lower() == "fill":
             object.__setattr__(self, "replicas", "fill")
-        elif not _is_count(self.replicas, least=1):
+        elif not is_count(self.replicas, least=1):
             self._refuse("replicas", 'a whole number from 1 up, or "fill"')
-        if self.stages is not None and not _is_count(self.stages, least=1):
+        if self.stages is not None and not is_count(self.stages, least=1):
             self._refuse("stages", "a whole number from 1 up")
         if type(self.timeout) not in (int, float) or not 0 < self.timeout <= LONGEST_TIMEOUT:
             self._refuse("timeout", f"a number of seconds above 0, up to {LONGEST_TIMEOUT:,.0f}")
-        if not _is_count(self.retries, least=0):
+        if not is_count(self.retries, least=0):
             self._refuse("retries", "a whole number from 0 up")
+        for option in ("replicas", "stages", "retries"):
+            if isinstance(count := getattr(self, option), Integral):  # it may be NumPy's
+                object.__setattr__(self, option, int(count))
 
     def _refuse(self, option: str, rule: str) -> None:
         raise ConfigError(f"The cluster's {option} must be {rule}; got {getattr(self, option)!r}.")
@@ -80,10 +84,10 @@ def resolve(
 
     if devices is not None:
         source = "the argument"
-        chosen: tuple[str, ...] | None = _device_list(devices, "devices")
+        chosen: tuple[str, ...] | None = device_list(devices, "devices")
     elif os.environ.get(DEVICES_VARIABLE, "").strip():
         source = DEVICES_VARIABLE
-        chosen = _device_list(os.environ[DEVICES_VARIABLE], DEVICES_VARIABLE)
+        chosen = device_list(os.environ[DEVICES_VARIABLE], DEVICES_VARIABLE)
     else:
         source, chosen = from_file.source, from_file.devices
 
@@ -141,7 +145,7 @@ def _settings(table: Mapping[str, Any], source: str) -> Settings:
     pins = _pins(table.get("pins", {}))
     if "devices" not in table:
         return Settings(cluster=cluster, pins=pins)
-    return Settings(_device_list(table["devices"], "devices"), source, cluster, pins)
+    return Settings(device_list(table["devices"], "devices"), source, cluster, pins)
 
 
 def _require_keys(table: Iterable[str], known: Iterable[str], what: str) -> None:
@@ -150,7 +154,7 @@ def _require_keys(table: Iterable[str], known: Iterable[str], what: str) -> None
             raise ConfigError(f"{key!r} is not a {what}.{did_you_mean(key, known)}")
 
 
-def _device_list(devices: object, what: str) -> tuple[str, ...]:
+def device_list(devices: object, what: str) -> tuple[str, ...]:
     if isinstance(devices, str):
         devices = [name for name in devices.split(",") if name.strip()]
     is_list = isinstance(devices, Iterable) and not isinstance(devices, Mapping | bytes)
@@ -177,5 +181,5 @@ def _pins(pins: object) -> dict[str, str]:
     return {pattern: device.strip() for pattern, device in pins.items()}
 
 
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+def is_count(value: object, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least

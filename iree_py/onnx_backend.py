@@ -12,13 +12,15 @@ import onnx
 from onnx.backend import base
 
 import iree_py
+from iree_py.configuration import device_list
 from iree_py.errors import CompileError, DeviceError, InputError
 from iree_py.frontends.onnx.node_builder import NeedsConstants
+from iree_py.hal.discovery import targets_for
+from iree_py.hal.uri import DeviceUri
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 _MOST_SESSIONS = 16  # for one model, each specialised on other values
-_TARGETS = {"cpu": "llvm-cpu", "cuda": "cuda", "opencl": "opencl"}
 
 
 class PreparedModel(base.BackendRep):
@@ -84,12 +86,11 @@ class PreparedModel(base.BackendRep):
     def _session(self, shapes: dict[str, Any], constants: dict[str, Any]) -> iree_py.Session:
         key = (*shapes.items(), *((n, x.shape, x.dtype, x.tobytes()) for n, x in constants.items()))
         if key not in self._sessions:
-            drivers = {uri.partition(":")[0].lower() for uri in self._devices}
-            targets = sorted({_TARGETS.get(driver, "llvm-cpu") for driver in drivers})
+            targets = targets_for(map(DeviceUri.parse, self._devices))
             module = iree_py.compile(
                 self._model, targets=targets, shapes=shapes, constants=constants
             )
-            self._sessions[key] = iree_py.Session(module, devices=self._devices)
+            self._sessions[key] = iree_py.Session(module, devices=self._devices, config=False)
             if len(self._sessions) > _MOST_SESSIONS:
                 self._sessions.popitem(last=False)  # not closed: a run may still be using it
         self._sessions.move_to_end(key)
@@ -111,7 +112,7 @@ class Backend(base.Backend):
             raise CompileError(f"the model must be an onnx.ModelProto; got {type(model).__name__}")
         if devices is None:
             devices = _uri(device)
-        return PreparedModel(model, [devices] if isinstance(devices, str) else devices)
+        return PreparedModel(model, device_list(devices, "devices"))
 
     @classmethod
     def run_node(

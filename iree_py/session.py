@@ -10,14 +10,14 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from iree_py.configuration import LONGEST_TIMEOUT, Cluster, ConfigChoice, resolve
+from iree_py.configuration import LONGEST_TIMEOUT, Cluster, ConfigChoice, is_count, resolve
 from iree_py.engine import Engine, Outputs
-from iree_py.errors import BusyError, ConfigError, Error, InputError, ModuleError
+from iree_py.errors import BusyError, ConfigError, Error, InputError, ModuleError, OutOfMemoryError
 from iree_py.hal.events import Event
 from iree_py.hal.execution import NOTHING_KEPT, Request
 from iree_py.module import Module
@@ -57,7 +57,7 @@ class Session:
                 "A session takes the result of iree_py.compile or iree_py.load; "
                 f"got {type(module).__name__}."
             )
-        if not _is_count(max_pending, least=1):
+        if not is_count(max_pending, least=1):
             raise ConfigError(f"max_pending must be a whole number from 1 up; got {max_pending!r}.")
         settings = resolve(devices=devices, cluster=cluster, config=config, pins=pins)
         plan_dims = _plan_dims(plan_for, module.signature.symbols)
@@ -90,15 +90,10 @@ class Session:
     ) -> Future[Outputs]:
         """Start a run on a copy of the inputs. It never blocks: past `max_pending` it raises."""
         request = self._request(inputs, keep, timeout)
+        self._require_room()  # before copying too, so that refusing is cheap
         _copy_inputs(request)
         with self._submitting:
-            # A future is done a moment before its callbacks run, and the caller may be quicker.
-            if len(self._pending) >= self._max_pending:
-                self._pending -= {future for future in list(self._pending) if future.done()}
-            if len(self._pending) >= self._max_pending:
-                raise BusyError(
-                    f"{self._max_pending} requests are pending. Wait for one, or raise max_pending."
-                )
+            self._require_room()
             self._pending.add(future := self._engine.submit(request))
         # This also keeps the session alive for as long as it has work.
         future.add_done_callback(lambda done: self._pending.discard(done))
@@ -124,7 +119,7 @@ class Session:
         return self._in_order(self._start_each(many_inputs, keep, timeout), return_exceptions)
 
     def explain(self, inputs: Inputs | None = None) -> dict[str, Any]:
-        """The plan, as plain data, with sizes and times for these inputs. Nothing is run."""
+        """The plan, as plain data, with sizes and times for these inputs."""
         return self._engine.explain(None if inputs is None else self._request(inputs, None, None))
 
     def profile(self, inputs: Inputs, *, refine: bool = False) -> list[Event]:
@@ -152,6 +147,12 @@ class Session:
         tensors, dims = self._signature.bind(inputs)
         kept = NOTHING_KEPT if keep is None else self._signature.kept(keep)
         return Request(tensors, dims, kept, deadline)
+
+    def _require_room(self) -> None:
+        # A future is done a moment before its callbacks run, and the caller may be quicker.
+        most = self._max_pending
+        if len(self._pending) >= most and sum(not f.done() for f in list(self._pending)) >= most:
+            raise BusyError(f"{most} requests are pending. Wait for one, or raise max_pending.")
 
     def _start_each(
         self, many: Iterable[Inputs], keep: Keep, timeout: float | None
@@ -199,7 +200,10 @@ class Session:
 
 
 def _copy_inputs(request: Request) -> None:
-    request.inputs = [x.copy() if isinstance(x, np.ndarray) else x for x in request.inputs]
+    try:
+        request.inputs = [x.copy() if isinstance(x, np.ndarray) else x for x in request.inputs]
+    except MemoryError:
+        raise OutOfMemoryError("No memory is left to copy the inputs. Use `run`.") from None
 
 
 def _deadline(timeout: object) -> float | None:
@@ -218,17 +222,13 @@ def _seconds(timeout: Real) -> float:
 def _plan_dims(plan_for: object, symbols: tuple[str, ...]) -> dict[str, int] | None:
     if plan_for is None:
         return None
-    if not isinstance(plan_for, Mapping) or not all(_is_count(n, 0) for n in plan_for.values()):
+    if not isinstance(plan_for, Mapping) or not all(is_count(n, 0) for n in plan_for.values()):
         raise ConfigError(f"plan_for must give sizes for named dims; got {plan_for!r}.")
     for name in plan_for:
         if name not in symbols:
             hint = did_you_mean(str(name), symbols)
             raise ConfigError(f"plan_for names {name!r}, which is not a dim of any input.{hint}")
     return {name: int(size) for name, size in plan_for.items()}
-
-
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def _notify_sessions_of_fork() -> None:

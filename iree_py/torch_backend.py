@@ -12,11 +12,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from iree_py.compiler import compile
+from iree_py.configuration import resolve
 from iree_py.errors import ConfigError
 from iree_py.frontends.torch.graphs import refuse_unsupported
 from iree_py.frontends.torch.registry import decompositions
 from iree_py.frontends.torch.tensors import to_array, to_tensor
 from iree_py.frontends.torch.traces import import_trace
+from iree_py.hal.discovery import targets_for
+from iree_py.hal.uri import DeviceUri
 from iree_py.session import Session
 from iree_py.spelling import did_you_mean
 
@@ -103,9 +106,12 @@ class _CompiledGraph:
             entry = self._sessions.pop(key, None)
             if entry is None or entry[0].have_changed():
                 weights = _Weights({place: arguments[place] for place in self._weight_places})
-                targets = self._options.get("targets", "llvm-cpu")
+                devices = resolve(devices=self._options.get("devices")).devices
+                suitable = targets_for(map(DeviceUri.parse, devices or ()))
+                targets = self._options.get("targets", suitable)
                 module = compile(import_trace(self._graph, weights.tensors), targets=targets)
-                session = Session(module, devices=self._options.get("devices"))
+                # A file's pins and cluster are for a whole model, not for each of Dynamo's graphs.
+                session = Session(module, devices=devices, config=False)
                 entry = weights, session, [int(spec.name) for spec in module.inputs]
             self._sessions[key] = entry
             if len(self._sessions) > _MOST_WEIGHT_SETS:

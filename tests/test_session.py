@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import iree_py
+from iree_py.hal.execution import Request
 from iree_py.hal.targets.llvm_cpu import TARGET
 from tests import programs
 
@@ -201,6 +202,22 @@ def test_runs_that_fit_only_one_at_a_time_take_turns():
             results = list(threads.map(lambda _: session.run([x])["y"], range(9)))
         assert session._engine._residents[0].device.allocator.peak <= 10_000_000
     assert all(abs(y - programs.layers_in_numpy(x)).max() < 1e-4 for y in results)
+
+
+def test_a_timeout_ends_the_wait_for_another_run_to_finish():
+    with session_for(programs.counting_loop) as session:
+        occupied(session)
+        wait_until(lambda: session._engine._gate._inside)
+        late = Request([], (), deadline=time.monotonic() + 0.01)
+        with pytest.raises(iree_py.DeadlineError), session._engine._gate.alone(late):
+            pass
+        with ThreadPoolExecutor(1) as thread:
+            shutting = thread.submit(session.profile, [1], refine=True)
+            wait_until(lambda: session._engine._gate._is_shut)
+            with pytest.raises(iree_py.DeadlineError):
+                session.run([1], timeout=0.01)
+            session.close()
+            assert isinstance(shutting.exception(timeout=30), iree_py.DeviceError)
 
 
 def test_closing_ends_a_run_and_refuses_more():

@@ -19,7 +19,7 @@ from iree_py.hal.bytecode import NativeDevice
 from iree_py.hal.device_array import DeviceArray, buffer_on, move_to_host
 from iree_py.hal.discovery import choose_devices
 from iree_py.hal.events import Event
-from iree_py.hal.execution import CLOSED, Executor, Request, Tensor, check_dims, raise_if_late
+from iree_py.hal.execution import CLOSED, Executor, Request, check_dims, raise_if_late
 from iree_py.hal.plan import Plan
 from iree_py.hal.residents import Residents
 from iree_py.module import Module
@@ -85,7 +85,9 @@ class LocalEngine:
         if request is not None:
             check_dims(self._module.program.main, self._dims(request))
         plan = self._prepare(request).plan
-        return explain(self._planner, plan, plan.dims if request is None else self._dims(request))
+        with self._inside(request):
+            dims = plan.dims if request is None else self._dims(request)
+            return explain(self._planner, plan, dims)
 
     def profile(self, request: Request, refine: bool = False) -> list[Event]:
         if refine:
@@ -136,15 +138,18 @@ class LocalEngine:
 
     def _run_on(self, route: Route, request: Request) -> Outputs:
         try:
-            self._gate.enter()
+            self._gate.enter(request)
             try:
-                results = (route.executor or self._load(route)).run(request)
+                return self._execute(route.executor or self._load(route), request)
             finally:
                 self._gate.leave()
         except OutOfMemoryError:
-            results = None  # leaving this block lets go of what the failed run held
-        if results is None:
-            results = self._run_alone(request)
+            pass  # leaving this block lets go of what the failed run held
+        return self._run_alone(request)
+
+    def _execute(self, executor: Executor, request: Request) -> Outputs:
+        """Only inside the gate, so that `close` knows of every kept output."""
+        results = executor.run(request)
         for position in request.keep:
             if isinstance(array := results[position], DeviceArray):
                 self._kept[id(array)] = array
@@ -176,38 +181,47 @@ class LocalEngine:
             assert isinstance(each.device, NativeDevice)
             each.device.resume_after_fork()
 
-    def _run_alone(self, request: Request) -> list[Tensor]:
+    def _run_alone(self, request: Request) -> Outputs:
         """Give a request that ran out of memory all there is, and then a plan of its own."""
-        with self._alone():
+        with self._alone(request):
             assert self._main is not None
             if request.events:
                 request.events.clear()
             self._adopt(self._main.plan)
             try:
-                return self._load(self._main).run(request)
+                return self._execute(self._load(self._main), request)
             except OutOfMemoryError:
                 if not self._planner.has_choice:
                     raise
             self._place(self._dims(request), request.keep)
-            return self._load(self._main).run(request)
+            return self._execute(self._load(self._main), request)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        with self._gate.alone():
+    def _alone(self, request: Request | None) -> Iterator[None]:
+        with self._gate.alone(request):
             self._require_open()
             yield
+
+    @contextmanager
+    def _inside(self, request: Request | None) -> Iterator[None]:
+        self._gate.enter(request)
+        try:
+            self._require_open()
+            yield
+        finally:
+            self._gate.leave()
 
     def _prepare(self, request: Request | None) -> Route:
         """The main route. It is placed for the first request, and for the first that keeps."""
         keep = request.keep if request else frozenset()
-        with self._alone() if self._main is None or keep else ExitStack():
+        with self._alone(request) if self._main is None or keep else ExitStack():
             is_due = self._main is None or (keep and not self._has_planned_to_keep)
-            self._has_planned_to_keep |= bool(keep)
             if is_due and self._planner.has_choice:
                 dims = {**(self._dims(request) if request else {}), **self._plan_for}
                 if request is not None:
                     check_dims(self._module.program.main, self._dims(request))
                 self._place(dims, keep)
+            self._has_planned_to_keep |= bool(keep)
             assert self._main is not None
             return self._main
 
@@ -275,23 +289,18 @@ class LocalEngine:
 
     def _make_routes(self, request: Request) -> Routes:
         self._prepare(request)
-        self._gate.enter()
-        try:
-            with self._loading:
-                self._require_open()
-                if self._routes is None:
-                    assert self._main is not None
-                    dims, room = self._dims(request), self._room()
-                    self._routes = Routes(throughput_routes(self._planner, self._main, dims, room))
-                return self._routes
-        finally:
-            self._gate.leave()
+        with self._inside(request), self._loading:
+            if self._routes is None:
+                assert self._main is not None
+                dims, room = self._dims(request), self._room()
+                self._routes = Routes(throughput_routes(self._planner, self._main, dims, room))
+            return self._routes
 
     def _refine(self, request: Request) -> None:
         """Time the dispatches under the main plan and on each device alone, and place again."""
         dims = self._dims(request)
         main = self._prepare(request).plan
-        with self._alone():
+        with self._alone(request):
             alone = (
                 self._planner.plan_alone(device, dims) for device in range(len(self._residents))
             )

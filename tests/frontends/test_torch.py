@@ -295,6 +295,12 @@ def test_torch_compile_takes_a_mode_or_options(torch, backend):
         run(options={"device": "cpu"})
 
 
+def test_torch_compile_follows_the_configured_devices(torch, backend, opencl_uri, monkeypatch):
+    monkeypatch.setenv("IREE_PY_DEVICES", opencl_uri)
+    torch.compiler.reset()
+    assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2)).tolist() == [2, 2]
+
+
 def test_tensors_pass_without_copies(torch):
     from iree_py.frontends.torch.tensors import to_array, to_tensor
 

@@ -37,6 +37,14 @@ def test_it_takes_inputs_of_no_stated_rank_and_ones_that_override_an_initializer
     )
 
 
+def test_it_takes_devices_as_a_session_does_and_no_pins_from_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "iree-py.toml").write_text('[pins]\n"encoder.*" = "cpu"')
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    for devices in (iree_py.devices()[:1], "CPU?threads=1, cuda://*"):
+        assert onnx_backend.prepare(model, devices=devices).run([[1, 2]])[0].tolist() == [-1, -2]
+
+
 def test_it_runs_one_node():
     node = onnx.helper.make_node("Sub", ["a", "b"], ["c"])
     assert onnx_backend.run_node(node, [i64(5, 7), i64(1)])[0].tolist() == [4, 6]
