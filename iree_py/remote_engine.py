@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,7 +15,10 @@ from iree_py.engine import Outputs
 from iree_py.errors import ClusterError
 from iree_py.hal.events import Event
 from iree_py.hal.execution import Request
+from iree_py.hal.uri import DeviceUri
+from iree_py.ir.core import Op
 from iree_py.module import Module
+from iree_py.scheduling.pins import pinned_devices
 
 
 class RemoteEngine:
@@ -24,8 +26,9 @@ class RemoteEngine:
         self, module: Module, settings: Settings, plan_for: Mapping[str, int] | None
     ) -> None:
         self._names = module.signature.input_names
+        self._symbols = module.signature.symbols
         self._is_forked = False
-        self._client = ClusterClient(module, settings, plan_for)
+        self._client = ClusterClient(module, settings, plan_for, match_pin)
 
     @property
     def capacity(self) -> int:
@@ -39,11 +42,13 @@ class RemoteEngine:
             future.cancel()
 
     def submit(self, request: Request) -> Future[Outputs]:
-        timeout = None if request.deadline is None else request.deadline - time.monotonic()
-        return self._client.submit(self._arrays(request), timeout)
+        return self._client.submit(self._arrays(request), request.deadline)
 
     def explain(self, request: Request | None) -> dict[str, Any]:
-        return self._client.explain(None if request is None else self._arrays(request))
+        if request is None:
+            return self._client.explain(None)
+        dims = dict(zip(self._symbols, request.dims, strict=True))  # even those that no stage uses
+        return self._client.explain(self._arrays(request)) | {"dims": dims}
 
     def profile(self, request: Request, refine: bool) -> list[Event]:
         if refine:
@@ -63,3 +68,8 @@ class RemoteEngine:
         if request.keep:
             raise ClusterError("A cluster can't keep outputs: any worker may get the next request.")
         return dict(zip(self._names, map(np.asarray, request.inputs), strict=True))
+
+
+def match_pin(pattern: str, tasks: Sequence[Op]) -> Collection[Op]:
+    """The tasks that a local session would pin by this pattern."""
+    return pinned_devices(tasks, {pattern: "0"}, [DeviceUri("cpu")])

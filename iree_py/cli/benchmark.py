@@ -108,7 +108,7 @@ def _peaks(plan: Mapping[str, Any]) -> dict[str, tuple[float | None, float | Non
     from iree_py.scheduling.peaks import measure_peaks
 
     peaks = {}
-    for device in plan["devices"]:
+    for device in (each for owner in plan.get("workers", [plan]) for each in owner["devices"]):
         peaks[device["lane"]] = device.get("peak_flops"), device.get("bandwidth")
         if "workers" not in plan and (bare := measure_peaks(DeviceUri.parse(device["uri"]))):
             peaks[device["lane"]] = bare.flops, bare.bandwidth

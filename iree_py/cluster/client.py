@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -22,7 +21,7 @@ from iree_py.cluster.layout import Layout, choose_layout
 from iree_py.cluster.link import Link
 from iree_py.cluster.private_ray import LOOPBACK, QUIET, make_folder, private_environment
 from iree_py.cluster.reports import merge_plans, merge_timelines
-from iree_py.cluster.stages import Split, pins_by_stage
+from iree_py.cluster.stages import PinMatcher, Split, pins_by_stage
 from iree_py.configuration import Cluster, Settings
 from iree_py.errors import ClusterError
 from iree_py.hal.uri import DeviceUri
@@ -41,12 +40,17 @@ class ClusterClient:
     capacity: int  # how many requests it takes to keep every worker busy
 
     def __init__(
-        self, module: Module, settings: Settings, plan_for: Mapping[str, int] | None
+        self,
+        module: Module,
+        settings: Settings,
+        plan_for: Mapping[str, int] | None,
+        match_pin: PinMatcher,
     ) -> None:
         assert settings.cluster is not None
         if find_spec("ray") is None:
             raise ClusterError("A cluster needs Ray. Install it with: pip install ray")
         self._cluster, self._settings, self._plan_for = settings.cluster, settings, plan_for or {}
+        self._symbols, self._match_pin = module.signature.symbols, match_pin
         self._demand = Demand.of(settings.devices, {variant.target for variant in module.code})
         self._cores = 0  # of this machine, if the workers share it
         address, runtime_env = _ray_to_join(self._cluster)
@@ -63,13 +67,12 @@ class ClusterClient:
             self.close()
             raise
 
-    def submit(self, inputs: Arrays, timeout: float | None) -> Future[Arrays]:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        return self._link.call("run", self._split.request(inputs), deadline)
+    def submit(self, inputs: Arrays, deadline: float | None) -> Future[Arrays]:
+        return self._link.call("run", self._split.request(inputs), deadline, deadline=deadline)
 
     def explain(self, inputs: Arrays | None) -> dict[str, Any]:
         weight_bytes = [part.weight_bytes for part in self._parts]
-        return merge_plans(self._report("explain", inputs), weight_bytes)
+        return merge_plans(self._report("explain", inputs), weight_bytes, self._symbols)
 
     def profile(self, inputs: Arrays) -> list[Event]:
         return merge_timelines(self._report("profile", inputs))
@@ -79,8 +82,11 @@ class ClusterClient:
 
     def _report(self, method: str, inputs: Arrays | None) -> list[Report]:
         request = None if inputs is None else self._split.request(inputs)
-        reports: list[Report] = self._link.call("report", method, request).result()
-        return reports
+        future: Future[list[Report]] = self._link.call("report", method, request)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
 
     def _connect(self, address: str | None, runtime_env: Mapping[str, Any] | None) -> Survey:
         if address is None:
@@ -124,7 +130,7 @@ class ClusterClient:
         demand = self._demand
         threads = demand.share_of(self._cores, layout.workers)
         spare_gpus = survey.free.gpus if demand.takes_spare_gpu else 0
-        pins = pins_by_stage(self._settings.pins, self._split.stages)
+        pins = pins_by_stage(self._settings.pins, self._split.stages, self._match_pin)
         stages = range(len(files))
         for index, (replica, stage) in enumerate(product(range(layout.replicas), stages)):
             gpus = demand.gpus or int(index < spare_gpus)

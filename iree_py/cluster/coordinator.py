@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import pickle
 import shutil
 import socket
 import sys
@@ -117,8 +118,8 @@ class Coordinator:
             failure = error
         except Exception:
             failure = ClusterError(f"The coordinator failed:\n{traceback.format_exc()}")
-        with suppress(OSError):
-            self._pipe.send((number, failure, result))
+        with suppress(OSError):  # the default protocol differs among Pythons
+            self._pipe.send_bytes(pickle.dumps((number, failure, result), protocol=5))
 
     def _leave(self) -> NoReturn:
         """Give a cluster that isn't ours its resources back."""

@@ -10,17 +10,22 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from iree_py.cluster.crew import Crew
 from iree_py.cluster.processes import kill_session
-from iree_py.errors import ClusterError
+from iree_py.errors import ClusterError, DeadlineError
 
 _SECONDS_TO_LEAVE = 15
+# The coordinator keeps deadlines exactly. In case it has stalled, they are looked at here too.
+_WATCH_SECONDS = 0.25
 
 
 class Link:
@@ -32,7 +37,9 @@ class Link:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[int, Future[Any]] = {}
+        self._deadlines: dict[int, float] = {}
         self._ended = ""  # why calls are refused
+        self._has_ended = threading.Event()
         self._outbox: queue.SimpleQueue[tuple[int, str, tuple[Any, ...]] | None] = (
             queue.SimpleQueue()
         )
@@ -53,21 +60,23 @@ class Link:
             )
         self._threads = [
             threading.Thread(target=work, name="iree-py cluster", daemon=True)
-            for work in (self._send, self._receive)
+            for work in (self._send, self._receive, self._watch_deadlines)
         ]
         for thread in self._threads:
             thread.start()
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Never blocks. Cancelling the future cancels the call."""
+    def call(self, method: str, *arguments: Any, deadline: float | None = None) -> Future[Any]:
+        """Never blocks. Cancelling the future cancels the call, and so does passing `deadline`."""
         future: Future[Any] = Future()
         with self._lock:
             if self._ended:
                 raise ClusterError(self._ended)
             number = next(self._numbers)
             self._waiting[number] = future
+            if deadline is not None:
+                self._deadlines[number] = deadline
             self._outbox.put((number, method, arguments))
-        future.add_done_callback(lambda done: self._cancel(number) if done.cancelled() else None)
+        future.add_done_callback(partial(self._forget, number))
         return future
 
     def close(self) -> None:
@@ -87,8 +96,9 @@ class Link:
             self._pipe.close()
             self._socket.close()
 
-    def _cancel(self, number: int) -> None:
-        if future := self._waiting.pop(number, None):
+    def _forget(self, number: int, future: Future[Any]) -> None:
+        self._deadlines.pop(number, None)
+        if self._waiting.pop(number, None):  # nothing has settled it, so it was cancelled
             future.set_running_or_notify_cancel()  # wakes `concurrent.futures.wait`
             self._outbox.put((number, "cancel", ()))
 
@@ -98,10 +108,22 @@ class Link:
                 self._pipe.send(message)
 
     def _receive(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                self._settle(*self._pipe.recv())
+        with closing(Crew()) as crew, suppress(EOFError, OSError):
+            while True:  # a future's callback may wait for a later reply, so it can't run here
+                crew.start(partial(self._settle, *self._pipe.recv()))
         self._end(f"The connection to the Ray cluster was lost. {self._last_words()}")
+
+    def _watch_deadlines(self) -> None:
+        with closing(Crew()) as crew:
+            while not self._has_ended.wait(_WATCH_SECONDS):
+                for number, deadline in self._deadlines.copy().items():
+                    if time.monotonic() > deadline + _WATCH_SECONDS:
+                        crew.start(partial(self._expire, number))
+
+    def _expire(self, number: int) -> None:
+        self._outbox.put((number, "cancel", ()))
+        late = DeadlineError("The request ran past its timeout, with no word from the cluster.")
+        self._settle(number, late, None)
 
     def _settle(self, number: int, error: BaseException | None, result: Any) -> None:
         if future := self._waiting.pop(number, None):
@@ -113,6 +135,7 @@ class Link:
     def _end(self, reason: str) -> None:
         with self._lock:
             self._ended = self._ended or reason
+        self._has_ended.set()
         self._outbox.put(None)
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

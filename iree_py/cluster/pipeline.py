@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
+import os
 import time
 from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from ray.exceptions import RayError
 
 from iree_py.cluster.deployment import Arrays, Deployment, Report
@@ -17,6 +20,7 @@ from iree_py.cluster.slots import Slot
 from iree_py.errors import ClusterError, DeadlineError, Error
 
 _NOTICE_SECONDS = 0.25  # for a slot to learn of the death that a request has just met
+_STOP_SECONDS = 0.25  # between messages that tell workers to stop a cancelled request
 _REPORT_PATIENCE = 20.0  # seconds that a report waits for a lost worker's replacement
 
 
@@ -32,7 +36,14 @@ class Pipeline:
         self._output_names = deployment.output_names
         self._changed = asyncio.Event()
         self._queue = asyncio.Lock()  # it is fair, so requests start in the order that they came
-        self._slots = [Slot(each, self._window, self._changed) for each in deployment.assignments]
+        self._tickets = itertools.count()  # by which a worker knows the call to stop
+        # Open for this process's life, so that replacements outlast a cleaner of temporary files.
+        paths = {each.file for each in deployment.assignments}
+        files = {path: os.open(path, os.O_RDONLY) for path in paths}
+        self._slots = [
+            Slot(each, files[each.file], self._window, self._changed)
+            for each in deployment.assignments
+        ]
         self._stages = [
             [slot for slot in self._slots if slot.assignment.stage == stage]
             for stage in range(1 + max(each.stage for each in deployment.assignments))
@@ -75,9 +86,10 @@ class Pipeline:
         for stage in self._stages:  # one after another, so that a timeline reads like a run
             ready = [slot for slot in stage if slot.is_ready]
             own, sent = (None, []) if inputs is None else _share(stage[0], inputs, parcels)
-            calls = [getattr(slot.actor, method).remote(own, *sent) for slot in ready]
-            results = _checked(await asyncio.gather(*calls, return_exceptions=True))
-            reports += map(Slot.report, ready, results)
+            ticket = next(self._tickets)
+            calls = [getattr(slot.actor, method).remote(ticket, own, *sent) for slot in ready]
+            work = asyncio.gather(*calls, return_exceptions=True)
+            reports += map(Slot.report, ready, await _results(work, ready, ticket))
         return reports
 
     async def _run_with_retries(
@@ -102,18 +114,19 @@ class Pipeline:
         timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-3)
         parcels: list[Any] = []
         outputs = []
+        ticket = next(self._tickets)
         for slot in route:
             own, sent = _share(slot, inputs, parcels)
-            parcel, output = slot.actor.run.remote(own, timeout, *sent)
+            parcel, output = slot.actor.run.remote(ticket, own, timeout, *sent)
             parcels.append(parcel)
             outputs.append(output)
         self._add_load(route, weight)
         work = asyncio.gather(*outputs, return_exceptions=True)
-        # The workers stay busy with a request that is cancelled here, so it counts until they end.
+        # The workers take a moment to stop a cancelled request, and it counts until they have.
         work.add_done_callback(lambda _: self._add_load(route, -weight))
-        results = _checked(await asyncio.shield(work))
-        by_name = ChainMap(*results)
-        return parcels, {name: by_name[name] for name in self._output_names}
+        by_name = ChainMap(*await _results(work, route, ticket))
+        # Ray's arrays are read-only, and a pickle would keep them so.
+        return parcels, {name: np.require(by_name[name], None, "W") for name in self._output_names}
 
     def _add_load(self, route: Sequence[Slot], weight: int) -> None:
         for slot in route:
@@ -146,6 +159,25 @@ def _share(slot: Slot, inputs: Arrays, parcels: Sequence[Any]) -> tuple[Arrays, 
     """A stage's part of the request's inputs, and of what the earlier stages sent."""
     wiring = slot.assignment.wiring
     return {name: inputs[name] for name in wiring.inputs}, [parcels[i] for i in wiring.sources]
+
+
+async def _results(
+    work: asyncio.Future[list[Any]], slots: Sequence[Slot], ticket: int
+) -> list[Any]:
+    """Wait for the calls that were made with `ticket`. If that is cancelled, stop them."""
+    actors = [slot.actor for slot in slots]
+
+    def stop() -> None:
+        """Again and again, since a call may reach its worker later than the word to stop it."""
+        if not work.done():
+            for actor in actors:
+                actor.stop.remote(ticket)
+            work.get_loop().call_later(_STOP_SECONDS, stop)
+
+    try:
+        return _checked(await asyncio.shield(work))
+    finally:
+        stop()
 
 
 def _checked(results: list[Any]) -> list[Any]:

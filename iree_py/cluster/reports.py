@@ -14,19 +14,26 @@ if TYPE_CHECKING:
     from iree_py.hal.events import Event
 
 
-def merge_plans(reports: Sequence[Report], weight_bytes: Sequence[int]) -> dict[str, Any]:
+def merge_plans(
+    reports: Sequence[Report], weight_bytes: Sequence[int], symbols: Sequence[str]
+) -> dict[str, Any]:
     """The devices and steps are those of one request's way: the first worker of each stage."""
     plan: dict[str, Any] = {"devices": [], "transfers": 0, "steps": [], "predicted_seconds": 0.0}
+    dims: dict[str, int] = {}
     for stage, workers in groupby(reports, lambda report: report.stage):
         devices, steps = len(plan["devices"]), len(plan["steps"])
-        own = next(workers).result
-        plan["devices"] += (device | {"stage": stage} for device in own["devices"])
+        first = next(workers)
+        own = first.result
+        plan["devices"] += (device | {"stage": stage} for device in _devices(first))
+        dims = own["dims"] | dims
         for index, step in enumerate(own["steps"]):
             after = [steps + earlier for earlier in step["after"]]
             after += [steps - 1] * (index == 0 < steps)
-            plan["steps"].append(step | {"device": devices + step["device"], "after": after})
+            device, start = devices + step["device"], plan["predicted_seconds"] + step["start"]
+            plan["steps"].append(step | {"device": device, "after": after, "start": start})
         plan["transfers"] += own["transfers"] + (stage > 0)
         plan["predicted_seconds"] += own["predicted_seconds"]
+    plan["dims"] = {name: dims[name] for name in symbols if name in dims}
     plan["workers"] = [
         {
             "replica": report.replica,
@@ -35,7 +42,7 @@ def merge_plans(reports: Sequence[Report], weight_bytes: Sequence[int]) -> dict[
             "address": report.address,
             "pid": report.pid,
             "weight_bytes": weight_bytes[report.stage],
-            "devices": report.result["devices"],
+            "devices": _devices(report),
         }
         for report in sorted(reports, key=lambda report: (report.replica, report.stage))
     ]
@@ -45,11 +52,15 @@ def merge_plans(reports: Sequence[Report], weight_bytes: Sequence[int]) -> dict[
 def merge_timelines(reports: Sequence[Report]) -> list[Event]:
     offset = time.monotonic() - time.time()
     return [
-        replace(
-            event,
-            lane=f"replica {report.replica}, stage {report.stage}: {event.lane}",
-            start=event.start + offset,
-        )
+        replace(event, lane=_lane(report, event.lane), start=event.start + offset)
         for report in reports
         for event in report.result
     ]
+
+
+def _devices(report: Report) -> list[dict[str, Any]]:
+    return [each | {"lane": _lane(report, each["lane"])} for each in report.result["devices"]]
+
+
+def _lane(report: Report, own_name: str) -> str:
+    return f"replica {report.replica}, stage {report.stage}: {own_name}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 import time
 from typing import Any
 
@@ -19,17 +20,22 @@ from iree_py.errors import ClusterError, DeviceError, Error, ModuleError, OutOfM
 _CHUNK = 16 << 20  # bytes; a module goes in pieces, so that it need not fit Ray's object store
 _LONGEST_PAUSE = 10.0  # seconds between attempts to replace a worker
 
-_ACTOR: Any = ray.remote(Worker)
+# `stop` has a thread of its own, since it is needed most when all the others are taken.
+_GROUPS: dict[str, Any] = {"concurrency_groups": {"stop": 1}}
+_ACTOR: Any = ray.remote(**_GROUPS)(Worker)
 
 
 class Slot:
-    def __init__(self, assignment: Assignment, window: int, changed: asyncio.Event) -> None:
+    def __init__(
+        self, assignment: Assignment, descriptor: int, window: int, changed: asyncio.Event
+    ) -> None:
         self.assignment = assignment
         self.actor: Any = None
         self.load = 0  # requests in flight
         self.down_since: float | None = time.monotonic()  # None while the worker is ready
         self.is_loading = False
         self.trouble = ""  # why the worker isn't ready
+        self._descriptor = descriptor  # of the assignment's file; a stage's slots share it
         self._window = window
         self._changed = changed
 
@@ -86,9 +92,10 @@ class Slot:
 
     async def _load(self, place: str) -> None:
         try:
-            with self.assignment.file.open("rb") as file:
-                while chunk := file.read(_CHUNK):
-                    await self.actor.receive.remote(chunk)
+            offset = 0
+            while chunk := os.pread(self._descriptor, _CHUNK, offset):
+                await self.actor.receive.remote(chunk)
+                offset += len(chunk)
             await self.actor.open.remote(self.assignment)
         except RayError as error:
             cause = root_cause(error)
@@ -102,16 +109,16 @@ class Slot:
         while True:
             try:
                 await self.actor.watch.remote()
-            except RayError:
+            except Exception:
                 self.trouble = f"No node has {self.assignment.claim} free for a new one."
             self.down_since = time.monotonic()
             pause = 0.5
             while not self.is_ready:
-                self.stop()  # one that was only out of reach must not keep its resources
                 try:
+                    self.stop()  # one that was only out of reach must not keep its resources
                     await self.start()
-                except Error as error:
-                    self.trouble = str(error)
+                except Exception as error:  # nobody awaits this task, so nothing may end it
+                    self.trouble = str(error) if isinstance(error, Error) else repr(error)
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, _LONGEST_PAUSE)
 

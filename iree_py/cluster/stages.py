@@ -6,11 +6,11 @@ is an ordinary program, whose dims all come from its inputs.
 
 from __future__ import annotations
 
-import fnmatch
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from iree_py.ir.types import TensorType
 from iree_py.stream.ops import values_read_by
 from iree_py.stream.resources import INPUT, resource, size_of
 from iree_py.stream.transfers import WORK
+
+# Of these tasks, those that a pin's pattern takes. It raises ConfigError if there are none.
+PinMatcher: TypeAlias = Callable[[str, Sequence[Op]], Collection[Op]]
 
 _EMPTY = TensorType((0,), U8)
 # These belong to no one stage: each has its own, for the values that it uses.
@@ -150,18 +153,20 @@ class Split:
         return program
 
 
-def pins_by_stage(pins: Mapping[str, str], stages: Sequence[Stage]) -> list[dict[str, str]]:
-    """A session refuses a pin that matches nothing, so only one that is wrong goes everywhere."""
-    names = [
-        {op.location.name for op in stage.program.main.walk() if op.name in WORK}
-        for stage in stages
-    ]
+def pins_by_stage(
+    pins: Mapping[str, str], stages: Sequence[Stage], match: PinMatcher
+) -> list[dict[str, str]]:
+    """Patterns are matched against the whole model, so that the cuts don't change their meaning."""
+    homes = {
+        op: index
+        for index, stage in enumerate(stages)
+        for op in stage.program.main.regions[0].ops
+        if op.name in WORK
+    }
     shares: list[dict[str, str]] = [{} for _ in stages]
     for pattern, device in pins.items():
-        matches = [pattern in own or bool(fnmatch.filter(own, pattern)) for own in names]
-        for share, has_match in zip(shares, matches, strict=True):
-            if has_match or not any(matches):
-                share[pattern] = device
+        for task in match(pattern, list(homes)):
+            shares[homes[task]][pattern] = device
     return shares
 
 

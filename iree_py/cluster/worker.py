@@ -6,6 +6,8 @@ import os
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -13,6 +15,7 @@ import ray
 
 import iree_py
 from iree_py.cluster.deployment import Arrays, Assignment
+from iree_py.hal.execution import Request
 
 # By the stage that it is for: a reference to activations that stay on this node until that stage
 # fetches them. Returned directly, small ones would travel by way of the coordinator.
@@ -23,6 +26,7 @@ class Worker:
     def __init__(self) -> None:
         # It has no name, so it goes when the process does, however that ends.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._running: dict[int, Request] = {}  # by ticket
 
     def identify(self) -> tuple[str, str, str, int]:
         """Version, node, address and pid. Every release must answer this in the same way."""
@@ -45,7 +49,6 @@ class Worker:
             pins=assignment.pins,
             plan_for=assignment.plan_for,
             config=False,
-            max_pending=1 << 20,  # the coordinator keeps the bound
         )
 
     def watch(self) -> None:
@@ -53,23 +56,41 @@ class Worker:
         threading.Event().wait()
 
     @ray.method(num_returns=2)
-    def run(self, inputs: Arrays, timeout: float | None, *sent: Parcels) -> tuple[Parcels, Arrays]:
+    def run(
+        self, ticket: int, inputs: Arrays, timeout: float | None, *sent: Parcels
+    ) -> tuple[Parcels, Arrays]:
         wiring = self._assignment.wiring
-        results = self._session.submit(self._fetch(inputs, sent), timeout=timeout).result()
+        with self._stoppable(ticket, self._fetch(inputs, sent), timeout) as request:
+            results = self._session._engine.submit(request).result()
         parcels = {
             stage: ray.put({name: results[name] for name in names})
             for stage, names in wiring.sends.items()
         }
         return parcels, {name: results[name] for name in wiring.outputs}
 
-    def explain(self, inputs: Arrays | None, *sent: Parcels) -> dict[str, Any]:
+    def explain(self, ticket: int, inputs: Arrays | None, *sent: Parcels) -> dict[str, Any]:
         return self._session.explain(None if inputs is None else self._fetch(inputs, sent))
 
-    def profile(self, inputs: Arrays, *sent: Parcels) -> list[Any]:
+    def profile(self, ticket: int, inputs: Arrays, *sent: Parcels) -> list[Any]:
         """Events on the wall clock, which is the only one that machines share."""
-        events = self._session.profile(self._fetch(inputs, sent))
+        with self._stoppable(ticket, self._fetch(inputs, sent), None) as request:
+            events = self._session._engine.profile(request, False)
         offset = time.time() - time.monotonic()
         return [replace(event, start=event.start + offset) for event in events]
+
+    @ray.method(concurrency_group="stop")
+    def stop(self, ticket: int) -> None:
+        if request := self._running.get(ticket):
+            request.deadline = 0.0  # an executor reads it anew at every poll
+
+    @contextmanager
+    def _stoppable(self, ticket: int, inputs: Arrays, timeout: float | None) -> Iterator[Request]:
+        """A session's public methods hide the request, and so can't stop one that has started."""
+        self._running[ticket] = self._session._request(inputs, None, timeout)
+        try:
+            yield self._running[ticket]
+        finally:
+            del self._running[ticket]
 
     def _fetch(self, inputs: Arrays, sent: tuple[Parcels, ...]) -> Arrays:
         for arrays in ray.get([parcels[self._assignment.stage] for parcels in sent]):

@@ -1,10 +1,13 @@
 """Sessions that join one real Ray cluster of two nodes."""
 
+import itertools
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
+import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -47,6 +50,12 @@ def open_session(nodes, module, devices=ONE_THREAD, **options):
     return iree_py.Session(module, devices=devices, cluster=cluster)
 
 
+def find_coordinator():
+    children = psutil.Process().children()
+    (coordinator,) = [p for p in children if "iree_py.cluster.coordinator" in p.cmdline()]
+    return coordinator
+
+
 def check_stored_answers(session, folder):
     cases = [dict(np.load(folder / f"case_{index}.npz")) for index in (0, 1)]
     for index, outputs in enumerate(session.map(cases)):
@@ -82,7 +91,10 @@ def test_gpt2_under_a_cap_that_no_single_worker_could_meet(nodes, model_folder):
 
 def test_bad_requests_fail_alone_and_the_clients_memory_stays_flat(nodes, chain):
     with open_session(nodes, chain.module, stages=2) as session:
-        pids = [worker["pid"] for worker in session.explain(chain.request(0))["workers"]]
+        plan = session.explain(chain.request(2))
+        assert plan["dims"] == {"k": 3, "n": 3}
+        assert all(a["start"] < b["start"] for a, b in itertools.pairwise(plan["steps"]))
+        pids = [worker["pid"] for worker in plan["workers"]]
         requests = [chain.request(number) for number in range(6)]
         requests[1]["ids"] = [64, 0]  # for the first stage to find
         requests[3]["rows"] = [99]  # for the second
@@ -97,9 +109,7 @@ def test_bad_requests_fail_alone_and_the_clients_memory_stays_flat(nodes, chain)
         assert pids == [worker["pid"] for worker in session.explain(chain.request(0))["workers"]]
 
     with open_session(nodes, chain.module, replicas=2) as session:
-        (coordinator,) = [
-            p for p in psutil.Process().children() if "iree_py.cluster.coordinator" in p.cmdline()
-        ]
+        coordinator = find_coordinator()
         request = {"ids": np.zeros(64, np.int64), "rows": np.arange(64)}  # 16 kB comes back
         memory = {}
         for number, _ in enumerate(session.map(request for _ in range(10_000)), 1):
@@ -108,33 +118,74 @@ def test_bad_requests_fail_alone_and_the_clients_memory_stays_flat(nodes, chain)
     assert memory[10_000] - memory[2_000] < 8 << 20
 
 
-def test_a_timeout_stops_an_endless_loop_and_cancelling_drops_what_waits(nodes):
-    model = onnx.parser.parse_model("""
-        <ir_version: 8, opset_import: ["": 17]>
-        count (int64 trips, float x) => (float y) {
-            y = Loop(trips, "", x) <body = step (int64 i, bool go, float a) => (bool on, float b) {
-                on = Identity(go)
-                b = Cos(a)
-            }>
-        }
-    """)
-    endless, short = {"trips": 2**62, "x": 0.0}, {"trips": 1, "x": 0.0}
-    with open_session(nodes, iree_py.compile(model)) as session:
-        running = [session.submit(endless, timeout=1) for _ in range(2)]  # as many as it takes
-        waiting = session.submit(endless)
+class TestWaiting:
+    """One worker, on a loop that is as long as the request says."""
+
+    ENDLESS, SHORT = (2**62, 0.0), (1, 0.0)
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def session(nodes):
+        model = onnx.parser.parse_model("""
+            <ir_version: 8, opset_import: ["": 17]>
+            count (int64 trips, float x) => (float y) {
+                y = Loop(trips, "", x) <body = f (int64 i, bool go, float a) => (bool on, float b) {
+                    on = Identity(go)
+                    b = Cos(a)
+                }>
+            }
+        """)
+        with open_session(nodes, iree_py.compile(model)) as session:
+            yield session
+
+    def test_a_timeout_stops_an_endless_loop_and_cancelling_drops_what_waits(self, session):
+        running = [session.submit(self.ENDLESS, timeout=1) for _ in range(2)]  # all that it takes
+        waiting = session.submit(self.ENDLESS)
         assert waiting.cancel()
-        assert not wait([*running, waiting], timeout=120).not_done
+        assert not wait([*running, waiting], timeout=60).not_done
         assert [type(future.exception()) for future in running] == [iree_py.DeadlineError] * 2
-        assert session.run(short, timeout=120)["y"] == 1
+        assert session.run(self.SHORT, timeout=60)["y"] == 1
+
+    def test_a_callback_may_wait_for_another_request(self, session):
+        answers = queue.SimpleQueue()
+        slow = session.submit(self.ENDLESS, timeout=0.2)
+        slow.add_done_callback(lambda _: answers.put(session.run(self.SHORT)))
+        assert answers.get(timeout=60)["y"] == 1
+
+    @pytest.mark.parametrize("method", ["run", "profile"])
+    def test_an_interrupt_stops_the_worker(self, session, method):
+        timer = threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+        previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                timer.start()
+                getattr(session, method)(self.ENDLESS)
+        finally:
+            signal.signal(signal.SIGUSR1, previous)
+        assert session.run(self.SHORT, timeout=60)["y"] == 1
+        worker = psutil.Process(session.explain()["workers"][0]["pid"])
+        wait_until(lambda: worker.cpu_percent(0.1) < 15, 20)
+
+    def test_a_timeout_holds_while_the_coordinator_is_stalled(self, session):
+        coordinator = find_coordinator()
+        coordinator.suspend()
+        try:
+            error = session.submit(self.SHORT, timeout=0.1).exception(60)
+        finally:
+            coordinator.resume()
+        assert type(error) is iree_py.DeadlineError
+        assert session.run(self.SHORT, timeout=60)["y"] == 1
 
 
-def test_the_command_traces_every_worker(nodes, chain_file, tmp_path):
-    arguments = ["--input=2xi64=1 2", "--input=1xi64=0", f"--trace={tmp_path}/trace.json"]
-    arguments += [f"--cluster={nodes.address}", "--replicas=fill", "--stages=2"]
-    assert main(["run", str(chain_file), *arguments]) == 0
+def test_the_command_profiles_and_traces_every_worker(nodes, chain_file, tmp_path, capsys):
+    arguments = ["--runs=1", "--profile", "--json", f"--trace={tmp_path}/trace.json", "--dim=n=2"]
+    arguments += [f"--cluster={nodes.address}", "--replicas=fill", "--stages=2", "--pin=x4=0"]
+    assert main(["benchmark", str(chain_file), *arguments]) == 0
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     lanes = {event["args"]["name"].partition(":")[0] for event in events if event["ph"] == "M"}
     assert lanes == {f"replica {r}, stage {s}" for r in (0, 1) for s in (0, 1)}
+    rows = json.loads(capsys.readouterr().out)["profile"]
+    assert rows and None not in [row["of_peak_flops"] for row in rows]
 
 
 def test_the_users_ray_is_joined_and_left_running_with_its_resources(nodes, chain_file):
@@ -218,6 +269,8 @@ def test_ray_serve_example_answers_and_sheds_load(nodes, chain, chain_file):
 
 def test_killing_a_worker_twice_and_then_a_node_loses_and_reorders_nothing(nodes, chain):
     with open_session(nodes, chain.module, replicas=2, stages=2) as session:
+        for file in Path(find_coordinator().cmdline()[-1]).glob("stage*.irpy"):
+            file.unlink()  # as a cleaner of temporary files would
         for number, outputs in enumerate(session.map(map(chain.request, range(400)))):
             chain.check(number, outputs)
             if number % 100 == 40:
