@@ -7,6 +7,8 @@ from argparse import ArgumentParser, Namespace
 from iree_py.cli import options
 from iree_py.cli.terminal import size, table
 from iree_py.errors import DeviceError
+from iree_py.hal.compiled import Variant
+from iree_py.hal.discovery import choose_devices
 from iree_py.hal.registry import DRIVERS
 from iree_py.hal.uri import DeviceUri
 
@@ -32,7 +34,8 @@ def run(arguments: Namespace) -> int:
     )
 
     if settings.devices is None:
-        default = ", ".join(info.uri for info in present if info.driver == "cpu" or info.is_gpu)
+        for_all = (Variant(info.target, info.name, info.architecture) for info in present)
+        default = ", ".join(map(str, choose_devices(None, {variant: {} for variant in for_all})))
         print(f"Selected by default, where a module has code for them: {default}")
         chosen = []
     else:

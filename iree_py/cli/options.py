@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -127,26 +127,24 @@ def load_module(arguments: Namespace) -> Module:
             raise ConfigError("--target and --cpu are for a model; this is a compiled module.")
         return iree_py.load(arguments.module)
     settings = session_settings(arguments)
-    targets = listed(arguments.target) or _targets_for(settings)
+    # A cluster's nodes may be unlike this machine, and unlike each other.
+    is_elsewhere = settings.cluster is not None and settings.cluster.address != "local"
     return iree_py.compile(
-        arguments.module, targets=targets, cpus=listed(arguments.cpu) or ["host"]
+        arguments.module,
+        targets=listed(arguments.target) or _targets_for(settings.devices, is_elsewhere),
+        cpus=listed(arguments.cpu) or ["all" if is_elsewhere else "host"],
     )
 
 
-def _targets_for(settings: Settings) -> list[str]:
-    from iree_py.hal.registry import DRIVERS
+def _targets_for(devices: Sequence[str] | None, is_elsewhere: bool) -> list[str]:
+    from iree_py.hal.discovery import targets_for
 
-    if settings.devices is None:
+    if devices is None:
+        if is_elsewhere:
+            return ["all"]
         return sorted({"llvm-cpu", *(info.target for info in iree_py.devices() if info.is_gpu)})
-    uris = [DeviceUri.parse(text) for text in settings.devices]
-    if settings.cluster:  # its nodes may have devices that this machine lacks
-        return sorted(
-            {uri.driver if uri.driver in ("cuda", "opencl") else "llvm-cpu" for uri in uris}
-        )
-    drivers = {present.driver for uri in uris for present in uri.expand()}
-    return sorted({info.target for name in drivers for info in DRIVERS[name].devices()}) or [
-        "llvm-cpu"
-    ]
+    uris = [DeviceUri.parse(text) for text in devices]
+    return targets_for(uris if is_elsewhere else (one for uri in uris for one in uri.expand()))
 
 
 def open_session(module: Module, arguments: Namespace) -> Session:

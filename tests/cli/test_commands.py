@@ -3,13 +3,16 @@ import os
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import iree_py
+from iree_py.hal.registry import DRIVERS
 from iree_py.scheduling import peaks
 from tests.cli.conftest import NASTY_NAME
 
@@ -37,6 +40,21 @@ def test_run_prints_the_outputs_of_a_module_or_a_model(command, module, model):
     for source in (module, model):
         result = command("run", source, "--input", f"ids={IDS}", "--input", X, "--device=cpu")
         assert result.out == "y: 2x2xf32=[4 6][2 4]\nfile: 2xf32=30 10\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "targets", "cpus"),
+    [
+        ("--cluster=local --device=cpu", ["llvm-cpu"], ["host"]),
+        ("--cluster=auto", ["all"], ["all"]),
+        ("--cluster=auto --device=cpu,cuda://*", ["cuda", "llvm-cpu"], ["all"]),
+        ("--cluster=auto --target=llvm-cpu --cpu=aarch64", ["llvm-cpu"], ["aarch64"]),
+    ],
+)
+def test_a_model_is_compiled_for_the_nodes(command, model, monkeypatch, arguments, targets, cpus):
+    monkeypatch.setattr(iree_py, "compile", Mock(side_effect=iree_py.CompileError("far enough")))
+    assert "far enough" in command("run", model, *arguments.split()).err
+    iree_py.compile.assert_called_once_with(model, targets=targets, cpus=cpus)
 
 
 def test_run_writes_and_checks_files(command, module, request_file):
@@ -135,6 +153,14 @@ def test_devices_says_which_source_won(command, monkeypatch):
     assert "by --device: cpu://0\n" in command("devices", "--device", "cpu").out
     absent = command("devices", "--no-config", "--device", "cpu://9")
     assert absent.status == 1 and "DeviceError" in absent.err
+
+
+def test_devices_selects_a_gpu_that_two_drivers_list_once(command, monkeypatch):
+    (cpu,) = DRIVERS["cpu"].devices()
+    for name in ("cuda", "opencl"):
+        gpu = replace(cpu, driver=name, target=name, name="the GPU", is_gpu=True)
+        monkeypatch.setattr(DRIVERS[name], "devices", Mock(return_value=[gpu]))
+    assert command("devices").out.endswith("code for them: cpu://0, cuda://0\n")
 
 
 @pytest.mark.parametrize(
