@@ -52,6 +52,25 @@ print(sorted(banned & set(sys.modules)))
     assert output_of(process) == "[3.]\n[]"
 
 
+def test_code_links_where_free_pages_lie_far_apart(start):
+    """So they do in a process that has run PyTorch or JAX for a while."""
+    script = """
+import ctypes, mmap
+iree_py.Session(module).close()
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_size_t
+def reserve(size):
+    return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+start = reserve(64 << 32)
+for size in (1 << 20, mmap.PAGESIZE):  # fill the gaps that would be used first
+    any(reserve(size) < start for _ in range(100_000))
+for gap in range(64):
+    libc.munmap(ctypes.c_size_t(start + (gap << 32)), mmap.PAGESIZE)
+print(iree_py.Session(module).run([np.zeros((1, module.inputs[0].dims[1]))])["y"].any())
+"""
+    assert output_of(start(programs.layers, script)) == "False"
+
+
 def test_ctrl_c_stops_an_endless_loop_and_the_process_ends_with_work_running(start):
     script = """
 import signal

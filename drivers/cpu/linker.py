@@ -29,7 +29,8 @@ class Linker:
     def __init__(self) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self._jit = llvm.create_lljit_compiler(suppress_errors=True)
+        # The other linker maps code and constants apart, and aborts if they land over 2 GiB apart.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
     def link(self, data: bytes) -> LinkedObject:
         return LinkedObject(self._jit, data)
