@@ -36,6 +36,7 @@ class Request:
     keep: frozenset[int] = NOTHING_KEPT  # the outputs that stay on their device
     deadline: float | None = None  # by `time.monotonic`
     events: list[Event] | None = None  # a list asks for a profile
+    allowance: float | None = None  # seconds from when it leaves the queue, if it is submitted
 
 
 class Executor(ABC):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iree_py.cluster.client import ClusterClient
+from iree_py.cluster.deployment import Job
 from iree_py.configuration import Settings
 from iree_py.engine import Outputs
 from iree_py.errors import ClusterError
@@ -42,7 +43,7 @@ class RemoteEngine:
             future.cancel()
 
     def submit(self, request: Request) -> Future[Outputs]:
-        return self._client.submit(self._arrays(request), request.deadline)
+        return self._client.submit(Job(self._arrays(request), request.deadline, request.allowance))
 
     def explain(self, request: Request | None) -> dict[str, Any]:
         if request is None:

@@ -109,7 +109,8 @@ class Session:
     ) -> Iterator[Any]:
         """Run many requests, lazily and in order, with enough in flight to keep every device busy.
 
-        `timeout` is for each. With `return_exceptions`, a request that fails yields its error.
+        `timeout` is for each, from when it starts to run. With `return_exceptions`, a request that
+        fails yields its error.
         """
         if isinstance(many_inputs, Mapping) or not isinstance(many_inputs, Iterable):
             kind = type(many_inputs).__name__
@@ -164,6 +165,10 @@ class Session:
             except Error as error:
                 future.set_exception(error)
             else:
+                if timeout is not None and request.deadline is not None:
+                    # It is taken early, and may have to wait for all the others in flight.
+                    request.allowance = float(timeout)
+                    request.deadline += request.allowance * self._engine.capacity
                 future = self._engine.submit(request)
             yield future
 

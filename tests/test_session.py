@@ -145,6 +145,12 @@ def test_a_timeout_may_be_longer_than_any_clock(timeout):
             session.run([[1.0]], timeout=-timeout)
 
 
+def test_a_timeout_of_map_leaves_out_the_wait_behind_other_requests():
+    with session_for(programs.counting_loop) as session:
+        stopped, quick = session.map([ENDLESS, [3]], timeout=0.3, return_exceptions=True)
+    assert isinstance(stopped, iree_py.DeadlineError) and quick["i"] == 3
+
+
 def test_map_raises_or_yields_an_error_in_its_place():
     requests = [[[1], [1.0]], [[100], [1.0]], [[1]], [[2], [1.0]]]
     with session_for(programs.lookup) as session:

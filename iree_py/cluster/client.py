@@ -16,7 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 from iree_py.cluster.claims import Demand
 from iree_py.cluster.cuts import Chain
-from iree_py.cluster.deployment import Arrays, Assignment, Deployment, Report, Resources, Survey
+from iree_py.cluster.deployment import (
+    Arrays,
+    Assignment,
+    Deployment,
+    Job,
+    Report,
+    Resources,
+    Survey,
+)
 from iree_py.cluster.layout import Layout, choose_layout
 from iree_py.cluster.link import Link
 from iree_py.cluster.private_ray import LOOPBACK, QUIET, make_folder, private_environment
@@ -67,8 +75,9 @@ class ClusterClient:
             self.close()
             raise
 
-    def submit(self, inputs: Arrays, deadline: float | None) -> Future[Arrays]:
-        return self._link.call("run", self._split.request(inputs), deadline, deadline=deadline)
+    def submit(self, job: Job) -> Future[Arrays]:
+        job = replace(job, inputs=self._split.request(job.inputs))
+        return self._link.call("run", job, deadline=job.deadline)
 
     def explain(self, inputs: Arrays | None) -> dict[str, Any]:
         weight_bytes = [part.weight_bytes for part in self._parts]

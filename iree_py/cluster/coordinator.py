@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 import ray
 
-from iree_py.cluster.deployment import Arrays, Deployment, Report, Resources, Survey
+from iree_py.cluster.deployment import Arrays, Deployment, Job, Report, Resources, Survey
 from iree_py.cluster.pipeline import Pipeline
 from iree_py.cluster.processes import adopt_orphans, kill_session, reap_children
 from iree_py.cluster.ray_errors import summary
@@ -72,9 +72,9 @@ class Coordinator:
         self._pipeline = Pipeline(deployment)
         await self._pipeline.start()
 
-    async def run(self, inputs: Arrays, deadline: float | None) -> Arrays:
+    async def run(self, job: Job) -> Arrays:
         assert self._pipeline is not None
-        return await self._pipeline.run(inputs, deadline)
+        return await self._pipeline.run(job)
 
     async def report(self, method: str, inputs: Arrays | None) -> list[Report]:
         assert self._pipeline is not None

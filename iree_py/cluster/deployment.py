@@ -15,6 +15,15 @@ Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
+class Job:
+    """A request, on its way through the cluster."""
+
+    inputs: Arrays
+    deadline: float | None = None  # on the monotonic clock, which client and coordinator share
+    allowance: float | None = None  # seconds for each stage, from when it starts there
+
+
+@dataclass(frozen=True)
 class Resources:
     """What a node has, or what a worker reserves."""
 

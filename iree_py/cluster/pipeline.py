@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from ray.exceptions import RayError
 
-from iree_py.cluster.deployment import Arrays, Deployment, Report
+from iree_py.cluster.deployment import Arrays, Deployment, Job, Report
 from iree_py.cluster.ray_errors import root_cause, summary
 from iree_py.cluster.slots import Slot
 from iree_py.errors import ClusterError, DeadlineError, Error
@@ -58,11 +58,10 @@ class Pipeline:
         for slot in self._slots:
             slot.stop()
 
-    async def run(self, inputs: Arrays, deadline: float | None) -> Arrays:
-        """`deadline` is on the monotonic clock, which the client shares."""
+    async def run(self, job: Job) -> Arrays:
         try:
-            async with asyncio.timeout_at(deadline):
-                return (await self._run_with_retries(inputs, deadline))[1]
+            async with asyncio.timeout_at(job.deadline):
+                return (await self._run_with_retries(job))[1]
         except TimeoutError:
             raise DeadlineError("The request ran past its timeout on the cluster.") from None
 
@@ -74,7 +73,7 @@ class Pipeline:
                 await asyncio.sleep(0.1)
             parcels: list[Any] = []
             if inputs is not None and len(self._stages) > 1:
-                parcels, _ = await self._run_with_retries(inputs, None)
+                parcels, _ = await self._run_with_retries(Job(inputs))
             try:
                 return await self._ask(method, inputs, parcels)
             except WorkerLost:
@@ -92,32 +91,28 @@ class Pipeline:
             reports += map(Slot.report, ready, await _results(work, ready, ticket))
         return reports
 
-    async def _run_with_retries(
-        self, inputs: Arrays, deadline: float | None
-    ) -> tuple[list[Any], Arrays]:
+    async def _run_with_retries(self, job: Job) -> tuple[list[Any], Arrays]:
         tries = self._cluster.retries + 1
         for attempt in range(1, tries + 1):
             # A request that crashes workers takes its neighbours along, so a last try goes alone.
             weight = self._window if attempt == tries > 1 else 1
             try:
-                return await self._attempt(inputs, deadline, weight)
+                return await self._attempt(job, weight)
             except WorkerLost as loss:
                 reason = str(loss)
             await asyncio.sleep(_NOTICE_SECONDS)
         raise ClusterError(f"The request lost its worker {tries} times, and was given up: {reason}")
 
-    async def _attempt(
-        self, inputs: Arrays, deadline: float | None, weight: int
-    ) -> tuple[list[Any], Arrays]:
+    async def _attempt(self, job: Job, weight: int) -> tuple[list[Any], Arrays]:
         """What each stage sent on, and the model's outputs."""
         route = await self._wait_for_route(weight)
-        timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-3)
+        timeout = None if job.deadline is None else max(job.deadline - time.monotonic(), 1e-3)
         parcels: list[Any] = []
         outputs = []
         ticket = next(self._tickets)
         for slot in route:
-            own, sent = _share(slot, inputs, parcels)
-            parcel, output = slot.actor.run.remote(ticket, own, timeout, *sent)
+            own, sent = _share(slot, job.inputs, parcels)
+            parcel, output = slot.actor.run.remote(ticket, own, timeout, job.allowance, *sent)
             parcels.append(parcel)
             outputs.append(output)
         self._add_load(route, weight)

@@ -57,10 +57,16 @@ class Worker:
 
     @ray.method(num_returns=2)
     def run(
-        self, ticket: int, inputs: Arrays, timeout: float | None, *sent: Parcels
+        self,
+        ticket: int,
+        inputs: Arrays,
+        timeout: float | None,
+        allowance: float | None,
+        *sent: Parcels,
     ) -> tuple[Parcels, Arrays]:
         wiring = self._assignment.wiring
         with self._stoppable(ticket, self._fetch(inputs, sent), timeout) as request:
+            request.allowance = allowance
             results = self._session._engine.submit(request).result()
         parcels = {
             stage: ray.put({name: results[name] for name in names})

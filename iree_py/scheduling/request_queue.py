@@ -70,6 +70,8 @@ class RequestQueue(Generic[T]):
                 return False
             future = next(iter(self._waiting))
             request = self._waiting.pop(future)
+        if request.allowance is not None and request.deadline is not None:
+            request.deadline = min(request.deadline, time.monotonic() + request.allowance)
         if future.set_running_or_notify_cancel():
             try:
                 result = self._serve(request)

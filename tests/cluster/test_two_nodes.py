@@ -146,6 +146,10 @@ class TestWaiting:
         assert [type(future.exception()) for future in running] == [iree_py.DeadlineError] * 2
         assert session.run(self.SHORT, timeout=60)["y"] == 1
 
+    def test_a_timeout_of_map_leaves_out_the_wait_behind_other_requests(self, session):
+        stopped, quick = session.map([self.ENDLESS, self.SHORT], timeout=1, return_exceptions=True)
+        assert isinstance(stopped, iree_py.DeadlineError) and quick["y"] == 1
+
     def test_a_callback_may_wait_for_another_request(self, session):
         answers = queue.SimpleQueue()
         slow = session.submit(self.ENDLESS, timeout=0.2)
