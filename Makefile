@@ -4,7 +4,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With `loadfile`, a file's tests stay in one process and share its fixtures, such as a Ray cluster.
-PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# They go in their own order: by their number of tests, the slowest files would start last.
+PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	--no-loadscope-reorder
 # The tests start hundreds of Python processes, which must not each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -28,6 +28,8 @@ def activate():
     if _VENDORS.is_dir():
         os.environ.setdefault("OCL_ICD_VENDORS", str(_VENDORS))
         os.environ.setdefault("POCL_CACHE_DIR", str(PREFIX / "pocl-cache"))
+        # Or it compiles each kernel again for each kind of grid.
+        os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
 def program(name):

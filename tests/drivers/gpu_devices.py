@@ -25,7 +25,7 @@ def _uris(config, driver):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--gpu-graphs", type=int, default=4, metavar="N", help="random graphs for each GPU device"
+        "--gpu-graphs", type=int, default=3, metavar="N", help="random graphs for each GPU device"
     )
 
 

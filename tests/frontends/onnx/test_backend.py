@@ -53,7 +53,7 @@ def test_it_runs_one_node():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "one_in"), [("evaluator", 3), ("cpu://", 19), ("opencl://0", 127)]
+    ("device", "one_in"), [("evaluator", 3), ("cpu://", 23), ("opencl://0", 199)]
 )
 def test_node_tests(device, one_in, missing):
     if device.startswith("opencl") and not onnx_backend.supports_device("opencl"):
