@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self, TypeAlias
 
@@ -157,30 +158,28 @@ class Session:
 
     def _start_each(
         self, many: Iterable[Inputs], keep: Keep, timeout: float | None
-    ) -> Iterator[Future[Outputs]]:
+    ) -> Iterator[_Started]:
         for inputs in many:
-            future: Future[Outputs] = Future()
             try:
                 _copy_inputs(request := self._request(inputs, keep, timeout))
             except Error as error:
-                future.set_exception(error)
-            else:
-                if timeout is not None and request.deadline is not None:
-                    # It is taken early, and may have to wait for all the others in flight.
-                    request.allowance = float(timeout)
-                    request.deadline += request.allowance * self._engine.capacity
-                future = self._engine.submit(request)
-            yield future
+                refused: Future[Outputs] = Future()
+                refused.set_exception(error)
+                yield _Started(refused, None)
+                continue
+            if timeout is not None and request.deadline is not None:
+                # It is taken early, and may have to wait for all the others in flight.
+                request.allowance = float(timeout)
+                request.deadline += request.allowance * self._engine.capacity
+            yield _Started(self._engine.submit(request), request)
 
-    def _in_order(
-        self, started: Iterator[Future[Outputs]], return_exceptions: bool
-    ) -> Iterator[Any]:
-        flying: deque[Future[Outputs]] = deque()
+    def _in_order(self, started: Iterator[_Started], return_exceptions: bool) -> Iterator[Any]:
+        flying: deque[_Started] = deque()
         failure: Exception | None = None
 
         def oldest() -> Outputs | BaseException:
-            error = flying[0].exception()  # an interrupt must leave it to be cancelled
-            future = flying.popleft()
+            error = flying[0].future.exception()  # an interrupt must leave it to be stopped
+            future = flying.popleft().future
             return error if return_exceptions and isinstance(error, Error) else future.result()
 
         try:
@@ -196,12 +195,22 @@ class Session:
             if not isinstance(failure, StopIteration):
                 raise failure
         finally:
-            for future in flying:
-                future.cancel()
+            for abandoned in flying:
+                abandoned.stop()
 
     def _after_fork(self) -> None:
         self._pending, self._submitting = set(), threading.Lock()
         self._engine.after_fork()
+
+
+@dataclass(frozen=True)
+class _Started:
+    future: Future[Outputs]
+    request: Request | None  # None if it was refused
+
+    def stop(self) -> None:
+        if not self.future.cancel() and self.request is not None:
+            self.request.deadline = 0.0  # an executor reads it anew at every poll
 
 
 def _copy_inputs(request: Request) -> None:

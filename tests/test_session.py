@@ -151,6 +151,16 @@ def test_a_timeout_of_map_leaves_out_the_wait_behind_other_requests():
     assert isinstance(stopped, iree_py.DeadlineError) and quick["i"] == 3
 
 
+def test_leaving_map_stops_the_request_that_is_running():
+    with session_for(programs.counting_loop) as session:
+        results = session.map([[3], ENDLESS])
+        assert next(results)["i"] == 3
+        behind = session.submit([4])
+        assert not concurrent.futures.wait([behind], 0.1).done
+        results.close()
+        assert behind.result(30)["i"] == 4
+
+
 def test_map_raises_or_yields_an_error_in_its_place():
     requests = [[[1], [1.0]], [[100], [1.0]], [[1]], [[2], [1.0]]]
     with session_for(programs.lookup) as session:
