@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnx.backend import base
 
 import iree_py
 from iree_py.configuration import device_list
-from iree_py.errors import CompileError, DeviceError, InputError
+from iree_py.errors import CompileError, ConfigError, DeviceError, InputError
 from iree_py.frontends.onnx.node_builder import NeedsConstants
 from iree_py.hal.discovery import targets_for
 from iree_py.hal.uri import DeviceUri
@@ -110,6 +111,10 @@ class Backend(base.Backend):
         """`devices` are ours, as for a `Session`. Without them, `device` is "CPU" or "CUDA:0"."""
         if not isinstance(model, onnx.ModelProto):
             raise CompileError(f"the model must be an onnx.ModelProto; got {type(model).__name__}")
+        # ONNX's test runner hands every backend options of its own, such as tolerances.
+        for name in options:
+            if get_close_matches(name, ["devices"], cutoff=0.75):
+                raise ConfigError(f"There is no option {name!r}. Did you mean 'devices'?")
         if devices is None:
             devices = _uri(device)
         return PreparedModel(model, device_list(devices, "devices"))

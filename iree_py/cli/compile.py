@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import iree_py
-from iree_py.cli.options import add_target_arguments, assignment, dim_size, listed
+from iree_py.cli.options import add_target_arguments, assignment, by_name, dim_size, listed
 from iree_py.cli.output import output_file
 from iree_py.cli.terminal import size
 from iree_py.cli.values import read_values
@@ -49,8 +49,8 @@ def run(arguments: Namespace) -> int:
     options: dict[str, Any] = {
         "targets": listed(arguments.target) or ["llvm-cpu"],
         "cpus": listed(arguments.cpu) or ["host"],
-        "dims": dict(arguments.dim),
-        "shapes": dict(arguments.shape),
+        "dims": by_name(arguments.dim, "--dim"),
+        "shapes": by_name(arguments.shape, "--shape"),
         "constants": read_values(
             arguments.constant, [text.partition("=")[0] for text in arguments.constant]
         ),

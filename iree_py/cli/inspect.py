@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import iree_py
 from iree_py.cli.output import output_file
 from iree_py.cli.terminal import size, table
+from iree_py.errors import ConfigError
 
 if TYPE_CHECKING:
     from iree_py.module import Module
@@ -46,7 +47,12 @@ def run(arguments: Namespace) -> int:
 
 
 def _dump(module: Module, folder: Path) -> int:
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"--dump takes a folder; can't make {folder}: {error.strerror}."
+        ) from None
     count = 0
     for variant, executables in module.code.items():
         for index, (name, compiled) in enumerate(executables.items()):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from iree_py.module import Module
     from iree_py.session import Session
 
+T = TypeVar("T")
+
 MODEL_SUFFIXES = (".onnx", ".mlir", ".mlirbc", ".pt2")
 
 
@@ -30,6 +32,14 @@ def assignment(text: str) -> tuple[str, str]:
     if not name or not value:
         raise ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
     return name, value
+
+
+def by_name(assignments: Iterable[tuple[str, T]], flag: str) -> dict[str, T]:
+    values: dict[str, T] = {}
+    for name, value in assignments:
+        if values.setdefault(name, value) != value:
+            raise ConfigError(f"{flag} gives {name!r} two values: {values[name]} and {value}.")
+    return values
 
 
 def dim_size(text: str) -> tuple[str, int]:
@@ -155,8 +165,22 @@ def open_session(module: Module, arguments: Namespace) -> Session:
         cluster=settings.cluster,
         pins=settings.pins,
         config=False,
-        plan_for=dict(arguments.dim) or None,
+        plan_for=_given_dims(module, arguments) or None,
     )
+
+
+def _dim_names(module: Module) -> Collection[str]:
+    values = module.program.main.regions[0].arguments
+    return symbols(*(dim for value in values for dim in value.shape))
+
+
+def _given_dims(module: Module, arguments: Namespace) -> dict[str, int]:
+    sizes: dict[str, int] = by_name(arguments.dim, "--dim")
+    names = _dim_names(module)
+    for name in sizes:
+        if name not in names:
+            raise ConfigError(f"The model has no dim {name!r}.{did_you_mean(name, names)}")
+    return sizes
 
 
 def given_inputs(module: Module, arguments: Namespace) -> dict[str, Array]:
@@ -168,11 +192,7 @@ def given_or_made_up_inputs(module: Module, arguments: Namespace) -> dict[str, A
     if arguments.input:
         return given_inputs(module, arguments)
     values = module.program.main.regions[0].arguments
-    sizes = dict.fromkeys(symbols(*(dim for value in values for dim in value.shape)), 1)
-    for name, size in arguments.dim:
-        if name not in sizes:
-            raise ConfigError(f"The model has no dim {name!r}.{did_you_mean(name, sizes)}")
-        sizes[name] = size
+    sizes = dict.fromkeys(_dim_names(module), 1) | _given_dims(module, arguments)
     random = np.random.default_rng(0)
     inputs = {}
     for spec, value in zip(module.inputs, values, strict=True):

@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     files = [expand_home(text.removeprefix("@")) for text in arguments.output]
     sources = [expand_home(text.removeprefix("@")) for text in arguments.input]
-    if any(text and _is_folder(path) for text, path in zip(arguments.input, sources, strict=True)):
+    if any(_is_folder(text.removeprefix("@")) for text in arguments.input):
         if len(sources) != 1 or len(files) != 1 or arguments.expected_output or arguments.trace:
             raise ConfigError(
                 "Run a folder with one --input @REQUESTS and one --output @ANSWERS, and without "
@@ -60,6 +60,11 @@ def run(arguments: Namespace) -> int:
 
     for path, held in destinations.items():
         write_file(path, {name: outputs[name] for name in held})
+    if files and (left := [n for n in names if all(n not in h for h in destinations.values())]):
+        print(
+            f"Not written: {', '.join(map(repr, left))}. An @FILE.npz holds every output.",
+            file=sys.stderr,
+        )
     if expected:
         return _compare(outputs, expected, arguments.tolerance)
     for name in () if files else names:
@@ -67,9 +72,9 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _is_folder(path: Path) -> bool:
+def _is_folder(text: str) -> bool:
     try:
-        return path.is_dir()
+        return bool(text) and expand_home(text).is_dir()
     except OSError:  # a long list of elements is too long for a name
         return False
 

@@ -37,6 +37,8 @@ def read_values(texts: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
     unnamed: list[Array] = []
     for text in texts:
         name, value = _split_name(text, names)
+        if value == "@":
+            raise InputError("Write a file's name after the @, as in @x.npy.")
         found = read_file(Path(value[1:])) if value.startswith("@") else parse_tensor(value)
         if not isinstance(found, dict):
             if name is None:
@@ -75,8 +77,8 @@ def _split_type(text: str) -> tuple[tuple[int, ...], ElementType] | None:
 
 
 def parse_tensor(text: str) -> Array:
-    """`2x2xf32=1 2 3 4`. One element fills the tensor, none means zeros, and `@FILE` raw bytes."""
-    type_text, _, contents = text.partition("=")
+    """`2x2xf32=1 2 3 4`. One element fills it, no `=` means zeros, and `@FILE` raw bytes."""
+    type_text, equals, contents = text.partition("=")
     if (found := _split_type(type_text)) is None:
         raise InputError(
             f"Can't read the value {text[:80]!r}. Write a type and elements, as in "
@@ -84,14 +86,14 @@ def parse_tensor(text: str) -> Array:
             f"{', '.join(map(str, ElementType))}."
         )
     shape, element = found
-    words = re.findall(r"[^\s,\[\]]+", contents) or ["0"]
+    words = re.findall(r"[^\s,\[\]]+", contents if equals else "0")
     try:
         if contents.startswith("@"):
             return np.fromfile(expand_home(contents[1:]), element.dtype).reshape(shape)
         if len(words) not in (1, math.prod(shape)):
             raise ValueError(f"it needs {math.prod(shape)} elements, or one; got {len(words)}")
         elements = np.array([_number(word, element) for word in words], element.dtype)
-        return elements.reshape(shape) if len(words) > 1 else np.full(shape, elements[0])
+        return elements.reshape(shape) if len(words) != 1 else np.full(shape, elements[0])
     except (ValueError, OverflowError, MemoryError, OSError) as error:
         raise InputError(f"Can't read the value of type {type_text}: {error}.") from None
 
@@ -105,9 +107,16 @@ def _number(word: str, element: ElementType) -> float | int:
         raise ValueError(
             f"{word!r} is not {'a number' if element.is_float else 'an integer'}"
         ) from None
-    if not element.is_float and not element.lowest <= number <= element.highest:
+    if not _fits(number, element):
         raise ValueError(f"{word} doesn't fit {element}")
     return number
+
+
+def _fits(number: float, element: ElementType) -> bool:
+    if not element.is_float:
+        return element.lowest <= number <= element.highest
+    with np.errstate(over="ignore"):
+        return math.isinf(number) or not np.isinf(np.array(number, element.dtype))
 
 
 def read_file(path: Path) -> Array | dict[str, Array]:

@@ -61,7 +61,8 @@ def test_run_writes_and_checks_files(command, module, request_file):
     run = ["run", module, "--input", request_file]
     assert command(*run, "--output", "@out.npz").status == 0
     assert np.load("out.npz")["file"].tolist() == [30, 10]
-    assert command(*run, "--output", "@y.npy").status == 0
+    first_only = command(*run, "--output", "@y.npy")
+    assert first_only.status == 0 and "Not written: 'file'." in first_only.err
     assert np.load("y.npy").tolist() == [[4, 6], [2, 4]]
     assert command(*run, "--expected-output", "@out.npz").status == 0
 
@@ -170,7 +171,11 @@ def test_devices_selects_a_gpu_that_two_drivers_list_once(command, monkeypatch):
         (["compile", "MODEL", "-o", "no/such/folder.irpy"], "there is no folder"),
         (["compile", "MODEL", "-o", "MODEL"], "is the model itself"),
         (["compile", "MODEL", "--dim", "n"], "write NAME=VALUE"),
+        (["compile", "MODEL", "--dim", "n=1", "--dim", "n=2"], "gives 'n' two values: 1 and 2"),
         (["inspect", "MODEL"], "ModuleError: "),
+        (["inspect", "MODULE", "--dump", "MODEL"], "--dump takes a folder"),
+        (["run", "MODULE", "--input", "@"], "a file's name after the @"),
+        (["run", "MODULE", "--input", X, "--dim", "m=2"], "has no dim 'm'"),
         (["run", "MODULE", "--input", X], "InputError: "),
         (["run", "MODULE", "--device", "cpuu"], "Did you mean 'cpu'?"),
         (["run", "MODULE", "--output", "@out.txt"], "takes one @FILE.npz"),

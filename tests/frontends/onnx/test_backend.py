@@ -27,6 +27,13 @@ def test_it_specialises_on_each_value_that_decides_an_axis():
         prepared.run([floats(2, 3)])
 
 
+def test_it_passes_over_a_test_runners_options_but_not_a_misspelt_one():
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    assert onnx_backend.prepare(model, rtol=1e-3).run([[1.0, 2.0]])["y"].tolist() == [-1, -2]
+    with pytest.raises(iree_py.ConfigError, match="Did you mean 'devices'"):
+        onnx_backend.prepare(model, devcies=["cpu://"])
+
+
 def test_it_takes_inputs_of_no_stated_rank_and_ones_that_override_an_initializer():
     prepared = onnx_backend.prepare(
         parse("g (float[] x, float k = {2}) => (float[] y) { y = Mul(x, k) }")
