@@ -57,7 +57,7 @@ def measure(uri: DeviceUri) -> DeviceProfile:
         latency = _round_trip(device, 4) / 2
         rate = _LINK_BYTES / max(_round_trip(device, _LINK_BYTES) / 2 - latency, 1e-6)
     is_host = isinstance(device, NativeDevice)
-    overhead = max(one - (0 if is_host else 2 * latency), 0)
+    overhead = max(one - launch - (0 if is_host else 2 * latency), 0)
     return DeviceProfile(
         flops, uncached, max(cached, uncached), launch, overhead, latency, rate, is_host=is_host
     )
