@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,10 +16,7 @@ from iree_py.engine import Outputs
 from iree_py.errors import ClusterError
 from iree_py.hal.events import Event
 from iree_py.hal.execution import Request
-from iree_py.hal.uri import DeviceUri
-from iree_py.ir.core import Op
 from iree_py.module import Module
-from iree_py.scheduling.pins import pinned_devices
 
 
 class RemoteEngine:
@@ -29,7 +26,7 @@ class RemoteEngine:
         self._names = module.signature.input_names
         self._symbols = module.signature.symbols
         self._is_forked = False
-        self._client = ClusterClient(module, settings, plan_for, match_pin)
+        self._client = ClusterClient(module, settings, plan_for)
 
     @property
     def capacity(self) -> int:
@@ -69,8 +66,3 @@ class RemoteEngine:
         if request.keep:
             raise ClusterError("A cluster can't keep outputs: any worker may get the next request.")
         return dict(zip(self._names, map(np.asarray, request.inputs), strict=True))
-
-
-def match_pin(pattern: str, tasks: Sequence[Op]) -> Collection[Op]:
-    """The tasks that a local session would pin by this pattern."""
-    return pinned_devices(tasks, {pattern: "0"}, [DeviceUri("cpu")])

@@ -29,7 +29,7 @@ from iree_py.cluster.layout import Layout, choose_layout
 from iree_py.cluster.link import Link
 from iree_py.cluster.private_ray import LOOPBACK, QUIET, make_folder, private_environment
 from iree_py.cluster.reports import merge_plans, merge_timelines
-from iree_py.cluster.stages import PinMatcher, Split, pins_by_stage
+from iree_py.cluster.stages import Split, pins_by_stage
 from iree_py.configuration import Cluster, Settings
 from iree_py.errors import ClusterError
 from iree_py.hal.uri import DeviceUri
@@ -48,17 +48,13 @@ class ClusterClient:
     capacity: int  # how many requests it takes to keep every worker busy
 
     def __init__(
-        self,
-        module: Module,
-        settings: Settings,
-        plan_for: Mapping[str, int] | None,
-        match_pin: PinMatcher,
+        self, module: Module, settings: Settings, plan_for: Mapping[str, int] | None
     ) -> None:
         assert settings.cluster is not None
         if find_spec("ray") is None:
             raise ClusterError("A cluster needs Ray. Install it with: pip install ray")
         self._cluster, self._settings, self._plan_for = settings.cluster, settings, plan_for or {}
-        self._symbols, self._match_pin = module.signature.symbols, match_pin
+        self._symbols = module.signature.symbols
         self._demand = Demand.of(settings.devices, {variant.target for variant in module.code})
         self._cores = 0  # of this machine, if the workers share it
         address, runtime_env = _ray_to_join(self._cluster)
@@ -139,7 +135,7 @@ class ClusterClient:
         demand = self._demand
         threads = demand.share_of(self._cores, layout.workers)
         spare_gpus = survey.free.gpus if demand.takes_spare_gpu else 0
-        pins = pins_by_stage(self._settings.pins, self._split.stages, self._match_pin)
+        pins = pins_by_stage(self._settings.pins, self._split.stages)
         stages = range(len(files))
         for index, (replica, stage) in enumerate(product(range(layout.replicas), stages)):
             gpus = demand.gpus or int(index < spare_gpus)

@@ -7,10 +7,9 @@ is an ordinary program, whose dims all come from its inputs.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeAlias
 
 import numpy as np
 
@@ -20,12 +19,10 @@ from iree_py.ir.builder import OpBuilder
 from iree_py.ir.core import Module, Op, Region, Value
 from iree_py.ir.dims import symbol, symbol_name
 from iree_py.ir.types import TensorType
+from iree_py.stream.node_names import TasksByNode
 from iree_py.stream.ops import values_read_by
 from iree_py.stream.resources import INPUT, resource, size_of
 from iree_py.stream.transfers import WORK
-
-# Of these tasks, those that a pin's pattern takes. It raises ConfigError if there are none.
-PinMatcher: TypeAlias = Callable[[str, Sequence[Op]], Collection[Op]]
 
 _EMPTY = TensorType((0,), U8)
 # These belong to no one stage: each has its own, for the values that it uses.
@@ -153,9 +150,7 @@ class Split:
         return program
 
 
-def pins_by_stage(
-    pins: Mapping[str, str], stages: Sequence[Stage], match: PinMatcher
-) -> list[dict[str, str]]:
+def pins_by_stage(pins: Mapping[str, str], stages: Sequence[Stage]) -> list[dict[str, str]]:
     """Patterns are matched against the whole model, so that the cuts don't change their meaning."""
     homes = {
         op: index
@@ -163,9 +158,10 @@ def pins_by_stage(
         for op in stage.program.main.regions[0].ops
         if op.name in WORK
     }
+    by_node = TasksByNode(homes if pins else ())
     shares: list[dict[str, str]] = [{} for _ in stages]
     for pattern, device in pins.items():
-        for task in match(pattern, list(homes)):
+        for task in by_node.pinned_by(pattern):
             shares[homes[task]][pattern] = device
     return shares
 

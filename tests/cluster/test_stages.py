@@ -13,7 +13,6 @@ from iree_py.cluster.deployment import Resources, Survey
 from iree_py.cluster.layout import choose_layout
 from iree_py.cluster.stages import Split, pins_by_stage
 from iree_py.ir.verifier import verify
-from iree_py.remote_engine import match_pin
 from tests.random_graphs import random_graph
 
 GIB = 1 << 30
@@ -83,15 +82,15 @@ def test_two_stages_share_the_work_and_hold_only_their_own_weights(chain):
 
 def test_a_stage_gets_only_the_pins_of_its_own_nodes(chain):
     stages = Split(chain.module.program, [(0, 3), (3, 6)]).stages
-    shares = pins_by_stage({"p1": "0", "p[34]": "1", "p*": "0"}, stages, match_pin)
+    shares = pins_by_stage({"p1": "0", "p[34]": "1", "p*": "0"}, stages)
     assert list(map(list, shares)) == [["p1", "p*"], ["p[34]", "p*"]]
     with pytest.raises(iree_py.ConfigError, match="'typo' matches no node"):
-        pins_by_stage({"typo": "0"}, stages, match_pin)
+        pins_by_stage({"typo": "0"}, stages)
 
 
 def test_a_fused_node_is_pinned_only_by_a_pattern_that_no_stage_leads_with(chain):
     stages = Split(chain.module.program, [(0, 3), (3, 6)]).stages
-    shares = pins_by_stage({"x4": "0", "x[04]": "0"}, stages, match_pin)
+    shares = pins_by_stage({"x4": "0", "x[04]": "0"}, stages)
     assert list(map(list, shares)) == [["x[04]"], ["x4"]]
 
 
