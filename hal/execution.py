@@ -38,6 +38,10 @@ class Request:
     events: list[Event] | None = None  # a list asks for a profile
     allowance: float | None = None  # seconds from when it leaves the queue, if it is submitted
 
+    def stop(self) -> None:
+        """From any thread. An executor reads the deadline anew at every poll."""
+        self.deadline = 0.0
+
 
 class Executor(ABC):
     """Runs one host program, for any number of threads. Each run leases memory of its own."""

@@ -48,12 +48,16 @@ class TaskThreads:
     def _run_next(self) -> bool:
         if (entry := self._tasks.get()) is None:
             return False
-        future, task = entry
-        if future.set_running_or_notify_cancel():
-            try:
-                result = task()
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
+        fulfil(*entry)
         return True
+
+
+def fulfil(future: Future[T], task: Callable[[], T]) -> None:
+    """Run the task and give the future its outcome, unless the future was cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            result = task()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)

@@ -210,7 +210,7 @@ class _Started:
 
     def stop(self) -> None:
         if not self.future.cancel() and self.request is not None:
-            self.request.deadline = 0.0  # an executor reads it anew at every poll
+            self.request.stop()
 
 
 def _copy_inputs(request: Request) -> None:

@@ -87,7 +87,7 @@ class Worker:
     @ray.method(concurrency_group="stop")
     def stop(self, ticket: int) -> None:
         if request := self._running.get(ticket):
-            request.deadline = 0.0  # an executor reads it anew at every poll
+            request.stop()
 
     @contextmanager
     def _stoppable(self, ticket: int, inputs: Arrays, timeout: float | None) -> Iterator[Request]:

@@ -6,10 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Generic, TypeVar
 
 from iree_py.errors import DeadlineError, DeviceError
 from iree_py.hal.execution import CLOSED, Request
+from iree_py.hal.task_threads import fulfil
 
 T = TypeVar("T")
 
@@ -72,13 +74,7 @@ class RequestQueue(Generic[T]):
             request = self._waiting.pop(future)
         if request.allowance is not None and request.deadline is not None:
             request.deadline = min(request.deadline, time.monotonic() + request.allowance)
-        if future.set_running_or_notify_cancel():
-            try:
-                result = self._serve(request)
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
+        fulfil(future, partial(self._serve, request))
         return True
 
     def _watch_deadlines(self) -> None:
