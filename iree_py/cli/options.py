@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -15,7 +15,7 @@ from iree_py.cli.values import Array, read_values
 from iree_py.configuration import Cluster, Settings, find_file, resolve
 from iree_py.errors import ConfigError
 from iree_py.hal.uri import DeviceUri
-from iree_py.ir.dims import evaluate, symbols
+from iree_py.ir.dims import evaluate
 from iree_py.spelling import did_you_mean
 
 if TYPE_CHECKING:
@@ -169,14 +169,9 @@ def open_session(module: Module, arguments: Namespace) -> Session:
     )
 
 
-def _dim_names(module: Module) -> Collection[str]:
-    values = module.program.main.regions[0].arguments
-    return symbols(*(dim for value in values for dim in value.shape))
-
-
 def _given_dims(module: Module, arguments: Namespace) -> dict[str, int]:
     sizes: dict[str, int] = by_name(arguments.dim, "--dim")
-    names = _dim_names(module)
+    names = module.signature.symbols
     for name in sizes:
         if name not in names:
             raise ConfigError(f"The model has no dim {name!r}.{did_you_mean(name, names)}")
@@ -192,7 +187,7 @@ def given_or_made_up_inputs(module: Module, arguments: Namespace) -> dict[str, A
     if arguments.input:
         return given_inputs(module, arguments)
     values = module.program.main.regions[0].arguments
-    sizes = dict.fromkeys(_dim_names(module), 1) | _given_dims(module, arguments)
+    sizes = dict.fromkeys(module.signature.symbols, 1) | _given_dims(module, arguments)
     random = np.random.default_rng(0)
     inputs = {}
     for spec, value in zip(module.inputs, values, strict=True):

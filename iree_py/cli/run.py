@@ -35,14 +35,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     files = [expand_home(text.removeprefix("@")) for text in arguments.output]
-    sources = [expand_home(text.removeprefix("@")) for text in arguments.input]
-    if any(_is_folder(text.removeprefix("@")) for text in arguments.input):
+    sources = [text.removeprefix("@") for text in arguments.input]
+    if any(map(_is_folder, sources)):
         if len(sources) != 1 or len(files) != 1 or arguments.expected_output or arguments.trace:
             raise ConfigError(
                 "Run a folder with one --input @REQUESTS and one --output @ANSWERS, and without "
                 "--expected-output or --trace."
             )
-        return run_folder(sources[0], files[0], arguments)
+        return run_folder(expand_home(sources[0]), files[0], arguments)
     if arguments.resume:
         raise ConfigError("--resume is for a folder: --input @REQUESTS --output @ANSWERS.")
 
@@ -60,7 +60,8 @@ def run(arguments: Namespace) -> int:
 
     for path, held in destinations.items():
         write_file(path, {name: outputs[name] for name in held})
-    if files and (left := [n for n in names if all(n not in h for h in destinations.values())]):
+    written = {name for held in destinations.values() for name in held}
+    if files and (left := [name for name in names if name not in written]):
         print(
             f"Not written: {', '.join(map(repr, left))}. An @FILE.npz holds every output.",
             file=sys.stderr,
